@@ -1,0 +1,1 @@
+"""Cross-view geo-localization on Ray."""

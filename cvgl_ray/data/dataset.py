@@ -1,0 +1,75 @@
+"""The plain tables that every source of data is read into."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Collection:
+    """Images of one view. An image's id is its row."""
+
+    paths: list[str]
+    """Absolute paths or `s3://` URIs."""
+    names: list[str]
+    """What the user calls each image: its path relative to the folder they gave."""
+    positions: np.ndarray | None = None
+    """(N, 2) float64: latitude and longitude in degrees, or x and y in metres if `planar`. NaN where unknown."""
+    planar: bool = False
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def take(self, ids: Sequence[int] | np.ndarray) -> Collection:
+        positions = None if self.positions is None else self.positions[np.asarray(ids, dtype=np.int64)]
+        return replace(
+            self, paths=[self.paths[i] for i in ids], names=[self.names[i] for i in ids], positions=positions
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Photos to look up, the overhead images to look them up in, and the truth where there is one."""
+
+    name: str
+    queries: Collection
+    references: Collection
+    pairs: np.ndarray | None = None
+    """(P, 2) int64 rows of query id and reference id: every true match."""
+    semi_pairs: np.ndarray | None = None
+    """(S, 2) like `pairs`: references that show the query's place without being its match (VIGOR)."""
+    protocol: str = "plain"
+    """A name in `cvgl_ray.evaluation.protocols`."""
+    reverse: bool = False
+    """The queries are the overhead images and the references the photos (satellite to drone)."""
+
+
+@dataclass(frozen=True)
+class Panorama:
+    """Which part of the sphere a 360 degree panorama shows. North is in its centre column."""
+
+    top_deg: float = 90.0
+    """Elevation of the top edge."""
+    bottom_deg: float = -90.0
+    """Elevation of the bottom edge."""
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    name: str
+    """Short and fit for a folder name: `cvusa`, `cvact-test`, `sues-150`, `example-drone`."""
+    train: Split | None
+    tests: tuple[Split, ...] = ()
+    """Splits with truth to score on. The first gives the headline figures."""
+    family: str = "folders"
+    """The layout, without its split: `cvusa`, `cvact`, `university`, `sues`, `vigor`, `denseuav`, `example`."""
+    panorama: Panorama | None = None
+    """Set when the photos are known to be street panoramas."""
+    subset: bool = False
+    """Fewer images than the benchmark publishes, so scores are not comparable with the papers'."""
+    notes: tuple[str, ...] = field(default_factory=tuple)
+    """What the user should know: counts that differ from the published ones, listed files that are missing."""

@@ -1,0 +1,1 @@
+"""Coordinates and distances on the ground."""

@@ -1,0 +1,1 @@
+"""Encoders, aggregation heads, panorama projection, CycleGAN and weights on disk."""

@@ -1,0 +1,1 @@
+"""Pair selectors: the rules that decide which query trains against which reference."""

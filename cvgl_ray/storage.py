@@ -1,0 +1,155 @@
+"""Files under a local path or an `s3://` URI. A file is written whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import posixpath
+import uuid
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.fs as pafs
+import pyarrow.parquet as pq
+
+S3 = "s3://"
+
+
+class File(NamedTuple):
+    name: str
+    """Relative to the listed folder, with forward slashes."""
+    size: int
+    modified_ns: int
+
+
+def is_s3(path: str) -> bool:
+    return path.startswith(S3)
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    """The form of `path` that means the same in any working directory."""
+    text = os.fspath(path)
+    return text.rstrip("/") if is_s3(text) else str(Path(text).expanduser().resolve())
+
+
+def join(root: str, *parts: str) -> str:
+    return posixpath.join(root, *parts)
+
+
+def home() -> str:
+    """Where results go when no `--out` is given."""
+    return absolute(os.environ.get("CVGL_STORAGE") or "~/cvgl-runs")
+
+
+def cache_home() -> Path:
+    """This machine's folder for what can be made again."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "cvgl_ray"
+    return Path(absolute(os.environ.get("CVGL_CACHE") or default))
+
+
+def exists(path: str) -> bool:
+    return _kind(path) != pafs.FileType.NotFound
+
+
+def is_folder(path: str) -> bool:
+    return _kind(path) == pafs.FileType.Directory
+
+
+def list_files(folder: str, *, recursive: bool = True) -> list[File]:
+    """The files below `folder`, sorted by name; none if it does not exist."""
+    return sorted(
+        File(name, info.size, info.mtime_ns or 0) for name, info in _entries(folder, recursive) if info.is_file
+    )
+
+
+def list_folders(folder: str) -> list[str]:
+    """The names of the folders directly inside `folder`, sorted."""
+    return sorted(name for name, info in _entries(folder, False) if info.type == pafs.FileType.Directory)
+
+
+def describe(paths: list[str]) -> list[File]:
+    """Size and time of many files, named by their paths, at one listing a folder. A missing file has size -1."""
+    known = {
+        join(folder, file.name): file
+        for folder in {posixpath.dirname(path) for path in paths}
+        for file in list_files(folder, recursive=False)
+    }
+    return [known[path]._replace(name=path) if path in known else File(path, -1, 0) for path in paths]
+
+
+def read_bytes(path: str) -> bytes:
+    filesystem, inner = _split(path)
+    with filesystem.open_input_stream(inner, compression=None) as stream:
+        return stream.read()
+
+
+def write_bytes(path: str, data: bytes | memoryview | pa.Buffer) -> None:
+    if is_s3(path):  # an object appears only when its upload completes
+        filesystem, inner = _split(path)
+        with filesystem.open_output_stream(inner, compression=None) as stream:
+            stream.write(data)
+        return
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(data)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_json(path: str) -> Any:
+    return json.loads(read_bytes(path))
+
+
+def write_json(path: str, value: Any) -> None:
+    write_bytes(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
+
+
+def read_table(path: str) -> pa.Table:
+    return pq.read_table(pa.BufferReader(read_bytes(path)))
+
+
+def write_table(path: str, table: pa.Table) -> None:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd")
+    write_bytes(path, sink.getvalue())
+
+
+def remove(path: str) -> None:
+    """Delete a file, or a folder with all in it. Nothing happens if it is absent."""
+    filesystem, inner = _split(path)
+    with contextlib.suppress(FileNotFoundError):
+        (filesystem.delete_dir if is_folder(path) else filesystem.delete_file)(inner)
+
+
+def _kind(path: str) -> pafs.FileType:
+    filesystem, inner = _split(path)
+    return filesystem.get_file_info(inner).type
+
+
+def _entries(folder: str, recursive: bool) -> list[tuple[str, pafs.FileInfo]]:
+    filesystem, inner = _split(folder)
+    inner = inner.rstrip("/")
+    infos = filesystem.get_file_info(pafs.FileSelector(inner, recursive=recursive, allow_not_found=True))
+    return [(info.path[len(inner) + 1 :], info) for info in infos]
+
+
+def _split(path: str) -> tuple[pafs.FileSystem, str]:
+    if not is_s3(path):
+        return pafs.LocalFileSystem(), path
+    inner = path.removeprefix(S3)
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    return _bucket(inner.partition("/")[0], endpoint, region), inner
+
+
+@functools.cache
+def _bucket(name: str, endpoint: str | None, region: str | None) -> pafs.FileSystem:
+    if endpoint:
+        return pafs.S3FileSystem(endpoint_override=endpoint, region=region or "us-east-1")
+    return pafs.S3FileSystem(region=region or pafs.resolve_s3_region(name))

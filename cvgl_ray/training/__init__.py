@@ -1,0 +1,1 @@
+"""Losses, batch plans, the optimisation step, the stages and the loop that runs them."""

@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real imagery and annotation samples."""
+    if not os.environ.get("CVGL_TEST_DATA"):
+        pytest.skip("needs real imagery: set CVGL_TEST_DATA")
+    return Path(os.environ["CVGL_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    """Keeps runs and caches out of the user's home."""
+    os.environ["CVGL_STORAGE"] = str(tmp_path_factory.mktemp("storage"))
+    os.environ["CVGL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def s3_bucket():
+    """The URI of an empty bucket on an S3 server process on loopback."""
+    from tests.servers import s3_server
+
+    with s3_server() as uri:
+        yield uri
