@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
@@ -46,7 +47,7 @@ class Selection:
     labelled: np.ndarray | None = None
     """If set, the loss gains UCVGL's zero logit, and rows that are False here target it."""
     hard_negatives: np.ndarray | None = None
-    """(R, n) for each reference, the references to put in its batch, hardest first (Sample4Geo)."""
+    """(R, n) for each reference, the references to put in its batch, hardest first, padded with -1 (Sample4Geo)."""
     funnel: dict[str, np.ndarray] = field(default_factory=dict)
     """The (n, 2) query and reference ids left after each filtering step, in order."""
 
@@ -59,6 +60,13 @@ class Selector(Settings):
 
     name: str
 
+    supervised: ClassVar[bool] = False
+    """Whether the rule trains on the trusted pairs alone, and so cannot run without them."""
+
     def select(self, current: Round, state: State) -> Selection:
         """Choose this epoch's pairs, updating `state` in place. Every worker runs this and gets the same answer."""
         raise NotImplementedError
+
+    def add_unlabelled(self, selection: Selection, current: Round) -> Selection:
+        """Add rows for queries without a pair, if the rule trains on them. Called again once anchors are merged in."""
+        return selection

@@ -1,0 +1,37 @@
+"""What UCVGL, PPLR and STEAM share: two-way matching, the retrieval margin and a decaying threshold on it."""
+
+import numpy as np
+from pydantic import Field
+
+from cvgl_ray.pairs.schedules import Decay, decay
+from cvgl_ray.pairs.selector import Round, Selector
+from cvgl_ray.search.result import Neighbors
+
+
+def retrieval_margins(neighbors: Neighbors) -> np.ndarray:
+    """(Q,) each query's best score minus its second best (PPLR eq. 5). With one reference to choose from it is 0."""
+    best = neighbors.scores[:, :2].astype(np.float64)
+    return best[:, 0] - best[:, -1]
+
+
+class MarginGated(Selector):
+    """A selector that trusts a query only if its best reference clearly beats the runner-up."""
+
+    threshold: float = Field(0.05, ge=0, le=2)
+    """theta_0: the least margin in the first epoch. 0 switches the gate off."""
+    threshold_schedule: Decay = "cosine"
+    """How the threshold theta_t falls to 0 over the run."""
+
+    def gate(self, pairs: np.ndarray, margins: np.ndarray, current: Round) -> np.ndarray:
+        """Those of the (n, 2) `pairs` whose query's margin reaches this epoch's threshold."""
+        least = decay(self.threshold, current.epoch / current.epochs, self.threshold_schedule)
+        return pairs[margins[pairs[:, 0]] >= least]
+
+
+def soft_matches(neighbors: Neighbors) -> np.ndarray:
+    """(n, 2) queries, in order, each with its best reference, where that reference lists the query in return."""
+    best = neighbors.ids[:, 0]
+    # Checking from the references' side takes R x k_back comparisons, not Q x k_back.
+    returned = best[neighbors.back_ids] == np.arange(len(neighbors.back_ids))[:, None]
+    queries = np.sort(neighbors.back_ids[returned])
+    return np.column_stack([queries, best[queries]])
