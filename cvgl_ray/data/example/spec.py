@@ -1,0 +1,42 @@
+"""What decides an example's files."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cvgl_ray.data.dataset import Panorama
+from cvgl_ray.errors import InputError
+
+View = Literal["drone", "street"]
+
+VERSION = 1
+"""Raise it whenever the images change, so that an older example is not taken for the current one."""
+DEFAULT_PLACES = {"drone": 300, "street": 800}
+PANORAMA = Panorama(top_deg=45.0, bottom_deg=-45.0)
+"""Above and below this band there is little but sky and tarmac."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    view: View
+    places: int
+    """Training places."""
+    seed: int
+    version: int = VERSION
+
+    def __post_init__(self) -> None:
+        if self.view not in DEFAULT_PLACES:
+            raise InputError(f"There is no {self.view!r} example. Choose one of: {', '.join(DEFAULT_PLACES)}.")
+        if self.places < 2:
+            raise InputError(f"An example needs at least 2 places, not {self.places}.")
+        if self.seed < 0:
+            raise InputError(f"An example's seed cannot be negative: {self.seed}.")
+
+    @property
+    def test_places(self) -> int:
+        return max(2, self.places // (2 if self.view == "drone" else 4))
+
+    @property
+    def name(self) -> str:
+        return f"{self.view}-{self.places}-seed{self.seed}-v{self.version}"

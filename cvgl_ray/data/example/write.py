@@ -1,0 +1,88 @@
+"""Renders an example into a folder."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+
+import cv2
+import numpy as np
+import rasterio
+import rasterio.warp
+
+from cvgl_ray import storage
+from cvgl_ray.data.example import survey
+from cvgl_ray.data.example.scene import PIXEL_M, Scene
+from cvgl_ray.data.example.spec import Spec
+
+CRS = "EPSG:32631"
+NORTH_WEST_M = 500_000.0, 6_100_000.0
+"""In the North Sea, where nobody will take the town for a real one, and where UTM's north is true north."""
+
+
+def write(spec: Spec, folder: str) -> None:
+    plan = survey.plan(spec)
+    rng = np.random.default_rng([spec.seed, 1])
+    names = [f"{number:012x}.jpg" for number in rng.choice(2**48, len(plan.places) + len(plan.shots), replace=False)]
+    references = dict(zip(names, range(len(plan.places)), strict=False))
+    queries = dict(zip(names[len(references) :], plan.shots, strict=True))
+
+    def split(place: int) -> str:
+        return "train" if place < spec.places else "test"
+
+    # Files are written in the order of their random names, so that their times do not pair them either.
+    image = survey.draw_map(plan.town, spec.seed)
+    _write_map(storage.join(folder, "map.tif"), image)
+    for name, place in sorted(references.items()):
+        tile = survey.cut_reference(image, plan.places[place], plan.reference_px)
+        _write_jpeg(storage.join(folder, split(place), "references", name), tile)
+    scene = Scene(plan.town, "autumn", spec.seed)
+    for name, shot in sorted(queries.items()):
+        _write_jpeg(storage.join(folder, split(shot.place), "queries", name), survey.take(scene, shot))
+
+    for part in ("train", "test"):
+        shots = {name: shot for name, shot in queries.items() if split(shot.place) == part}
+        pairs = [(name, names[shot.place]) for name, shot in shots.items()]
+        _write_csv(storage.join(folder, part, "pairs.csv"), ("query", "reference"), pairs)
+        _write_positions(storage.join(folder, part, "positions.csv"), {n: shot.position for n, shot in shots.items()})
+        centres = {name: plan.places[place] for name, place in references.items() if split(place) == part}
+        _write_positions(storage.join(folder, part, "reference_positions.csv"), centres)
+
+
+def _write_map(path: str, image: np.ndarray) -> None:
+    with rasterio.MemoryFile() as file:
+        with file.open(
+            driver="GTiff",
+            height=image.shape[0],
+            width=image.shape[1],
+            count=3,
+            dtype="uint8",
+            crs=CRS,
+            transform=rasterio.Affine(PIXEL_M, 0, NORTH_WEST_M[0], 0, -PIXEL_M, NORTH_WEST_M[1]),
+            tiled=True,
+            compress="jpeg",
+            photometric="ycbcr",
+            jpeg_quality=92,
+        ) as raster:
+            raster.write(image.transpose(2, 0, 1))
+        storage.write_bytes(path, file.read())
+
+
+def _write_jpeg(path: str, image: np.ndarray) -> None:
+    _, data = cv2.imencode(".jpg", cv2.cvtColor(image, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, 92])
+    storage.write_bytes(path, data.tobytes())
+
+
+def _write_positions(path: str, points: dict[str, complex]) -> None:
+    east = [NORTH_WEST_M[0] + point.real for point in points.values()]
+    north = [NORTH_WEST_M[1] - point.imag for point in points.values()]
+    lons, lats = rasterio.warp.transform(CRS, "EPSG:4326", east, north)
+    rows = [(name, f"{lat:.8f}", f"{lon:.8f}") for name, lat, lon in zip(points, lats, lons, strict=True)]
+    _write_csv(path, ("file", "lat", "lon"), rows)
+
+
+def _write_csv(path: str, header: Sequence[str], rows: Iterable[tuple[str, ...]]) -> None:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([header, *sorted(rows)])
+    storage.write_bytes(path, text.getvalue().encode())
