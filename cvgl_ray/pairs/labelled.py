@@ -48,7 +48,7 @@ class Labelled(Selector):
         if len(ranks) == 0:
             return np.full((current.reference_count, self.list_length), -1, np.int32)
         distances_m, found = KDTree(positions_m[paired]).query(positions_m[paired], k=ranks)
-        # The tree returns equally distant references, common on a grid of tiles, in no set order.
+        # The tree orders equally distant references, common on a grid of tiles, by its own layout and not by id.
         candidates = paired[np.take_along_axis(found, np.lexsort([found, distances_m]), axis=1)]
         return self._table(paired, candidates, candidates != paired[:, None], current.reference_count)
 
