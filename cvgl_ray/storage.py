@@ -8,6 +8,7 @@ import json
 import os
 import posixpath
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,12 +71,31 @@ def list_folders(folder: str) -> list[str]:
     return sorted(name for name, info in _entries(folder, False) if info.type == pafs.FileType.Directory)
 
 
+def list_visible(folder: str) -> list[str]:
+    """The names of the files below `folder`, sorted, leaving out hidden files and folders.
+
+    Links are followed, except into a folder they lie in. A dangling link is listed, so that it can be reported.
+    """
+    if is_s3(folder):
+        return [file.name for file in list_files(folder) if not any(map(is_hidden, file.name.split("/")))]
+    return sorted(_walk(folder, "", frozenset()))
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder is one that operating systems, archivers and file servers leave behind."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")
+
+
 def describe(paths: list[str]) -> list[File]:
-    """Size and time of many files, named by their paths, at one listing a folder. A missing file has size -1."""
+    """Size and time of many files, named by their paths, in few listings. A missing file has size -1."""
+    folders = {posixpath.dirname(path) for path in paths}
+    above = posixpath.dirname(os.path.commonprefix([f"{folder}/" for folder in folders]))  # noqa: RUF071
+    # S3 lists a thousand objects a request, whatever folders they are in.
+    at_once = is_s3(above) and len(folders) > 8
     known = {
         join(folder, file.name): file
-        for folder in {posixpath.dirname(path) for path in paths}
-        for file in list_files(folder, recursive=False)
+        for folder in ([above] if at_once else folders)
+        for file in list_files(folder, recursive=at_once)
     }
     return [known[path]._replace(name=path) if path in known else File(path, -1, 0) for path in paths]
 
@@ -125,6 +145,19 @@ def remove(path: str) -> None:
     filesystem, inner = _split(path)
     with contextlib.suppress(FileNotFoundError):
         (filesystem.delete_dir if is_folder(path) else filesystem.delete_file)(inner)
+
+
+def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in ancestors or not Path(real).is_dir():
+        return
+    with os.scandir(folder) as entries:
+        visible = [entry for entry in entries if not is_hidden(entry.name)]
+    for entry in visible:
+        if entry.is_dir():
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real})
+        else:
+            yield prefix + entry.name
 
 
 def _kind(path: str) -> pafs.FileType:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 import numpy as np
 
@@ -46,6 +45,8 @@ class Split:
     """A name in `cvgl_ray.evaluation.protocols`."""
     reverse: bool = False
     """The queries are the overhead images and the references the photos (satellite to drone)."""
+    published: tuple[int, int] | None = None
+    """How many queries and references the benchmark's authors count in this split."""
 
 
 @dataclass(frozen=True)
@@ -73,3 +74,5 @@ class Dataset:
     """Fewer images than the benchmark publishes, so scores are not comparable with the papers'."""
     notes: tuple[str, ...] = field(default_factory=tuple)
     """What the user should know: counts that differ from the published ones, listed files that are missing."""
+    missing: tuple[str, ...] = ()
+    """Every file that the benchmark's lists name and its folders lack. The splits leave them out."""

@@ -1,0 +1,118 @@
+"""Image files to RGB arrays of one size."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import struct
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from cvgl_ray import storage
+from cvgl_ray.errors import InputError
+
+MAX_PIXELS = 250_000_000
+"""The largest image that is read: above a 200-megapixel camera's frame, and 1 GB when decoded."""
+
+if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit would warn from 89 megapixels
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+
+_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP")
+
+# A JPEG is decoded at 1/2, 1/4 or 1/8 scale only while that leaves the resampling filter this much to reduce.
+_DRAFT_MARGIN = 1.5
+
+# EXIF orientation -> what makes the image upright. From 5 up, width and height change places.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def decode(data: bytes, size: tuple[int, int]) -> np.ndarray:
+    """An image file's bytes as (H, W, 3) uint8, upright and squashed to `size` = (H, W) with antialiasing.
+
+    Raises InputError with the reason if the bytes are no whole image.
+    """
+    height, width = size
+    with _opened(data) as file:
+        if file.format in ("JPEG", "MPO"):
+            stored = (height, width) if _orientation(file) >= 5 else (width, height)
+            file.draft(None, (round(stored[0] * _DRAFT_MARGIN), round(stored[1] * _DRAFT_MARGIN)))
+        file.load()
+        # Asked after loading, since Pillow turns a TIFF as it loads and then clears the tag.
+        orientation = _orientation(file)
+        image = _to_rgb(file)
+        if orientation in _UPRIGHT:
+            image = image.transpose(_UPRIGHT[orientation])
+    return np.array(image.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3.0))
+
+
+def read_image(path: str, size: tuple[int, int]) -> np.ndarray:
+    """`decode` of a local or S3 file. The InputError names the file."""
+    try:
+        return decode(storage.read_bytes(path), size)
+    except FileNotFoundError:
+        raise InputError(f"Cannot read {path}: there is no such file.") from None
+    except (InputError, OSError) as error:
+        raise InputError(f"Cannot read {path}: {error}.") from None
+
+
+def find_fault(data: bytes) -> str | None:
+    """Why `decode` would refuse these bytes, or None. Reads the whole stream, a JPEG at 1/8 scale."""
+    try:
+        with _opened(data) as file:
+            file.draft("L", (1, 1))
+            file.load()
+            _orientation(file)
+            _to_rgb(file.crop((0, 0, 1, 1)))
+    except InputError as error:
+        return str(error)
+    return None
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    too_large = f"it has more than {MAX_PIXELS:,} pixels, the limit for one image"
+    if not data:
+        raise InputError("the file is empty")
+    try:
+        file = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if file.width * file.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        yield file
+    except Image.DecompressionBombError:
+        raise InputError(too_large) from None
+    except UnidentifiedImageError:
+        raise InputError("it is not a grey or colour image in JPEG, PNG, TIFF, WebP or BMP format") from None
+    except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:  # Pillow's decoders raise all these
+        raise InputError(f"the file is cut short or damaged ({error})") from None
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        value = image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, struct.error):  # damaged metadata does not spoil the pixels
+        return 1
+    return value if isinstance(value, int) and value in _UPRIGHT else 1
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        scale = 1 / 257 if image.mode != "F" else 255 if values.max() <= 1 else 1
+        image = Image.fromarray(np.clip(values * scale + 0.5, 0, 255).astype(np.uint8))
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    # Only wholly transparent pixels go black: the "alpha" of aerial imagery is often its infrared band.
+    image = image.convert("RGBA")
+    rgb = image.convert("RGB")
+    rgb.paste(0, mask=image.getchannel("A").point([255] + [0] * 255))
+    return rgb

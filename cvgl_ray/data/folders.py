@@ -1,0 +1,152 @@
+"""The user's own data: a folder of photos, folders of overhead images, and the tables beside them."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from cvgl_ray import storage
+from cvgl_ray.data.dataset import Collection, Dataset, Split
+from cvgl_ray.data.tables import read_pairs, read_positions
+from cvgl_ray.data.wording import count, some
+from cvgl_ray.errors import InputError
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp")
+
+# Pictures that are not read. Unlike notes and sidecar files, they are worth a remark.
+_OTHER_PICTURES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".gif", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def list_names(folder: str) -> list[str]:
+    """The visible files below `folder`, from one listing."""
+    try:
+        names = storage.list_visible(folder)
+    except OSError as error:
+        raise InputError(f"Cannot list {folder}: {error}") from None
+    if odd := [name for name in names if not name.isascii() and re.search("[\udc80-\udcff]", name) and is_image(name)]:
+        raise InputError(f"The name {odd[0]!r} in {folder} is not UTF-8. Rename the file.")
+    return names
+
+
+def read_folders(
+    queries: str | None, references: Sequence[str], pairs: str | None = None, positions: str | None = None
+) -> Dataset:
+    """One split to train on, which is also scored if there are `pairs`. All paths are absolute."""
+    split, notes = _read_split("all", queries, references, pairs, positions)
+    folders = [queries, *references] if queries else references
+    return Dataset(_name(folders), split, (split,) if pairs else (), notes=notes)
+
+
+def read_root(root: str) -> Dataset | None:
+    """A folder with `queries/` and `references/`, or with `train/` and `test/` that have those. None for any other."""
+    inside = {name.casefold(): storage.join(root, name) for name in storage.list_folders(root)}
+    if "references" in inside:
+        split, notes = _read_split("all", *_contents(root))
+        return Dataset(_name([root]), split, () if split.pairs is None else (split,), notes=notes)
+
+    parts = {part: _contents(inside[part]) for part in ("train", "test") if part in inside}
+    if not any(references for _, references, _, _ in parts.values()):
+        return None
+    splits, remarks = {}, []
+    for part, contents in parts.items():
+        if not contents[1]:
+            raise InputError(f"{inside[part]} has no folder `references`. Put its overhead images there.")
+        splits[part], notes = _read_split(part, *contents)
+        remarks += [f"{part}: {note}" for note in notes]
+    test = splits.get("test")
+    if test and test.pairs is None:
+        remarks.append("test: there is no pairs.csv, so nothing can be scored.")
+    tests = (test,) if test and test.pairs is not None else ()
+    return Dataset(_name([root]), splits.get("train"), tests, notes=tuple(remarks))
+
+
+def _contents(folder: str) -> tuple[str | None, list[str], str | None, str | None]:
+    names = storage.list_folders(folder) + [file.name for file in storage.list_files(folder, recursive=False)]
+    paths = {name.casefold(): storage.join(folder, name) for name in names}
+    references = [paths["references"]] if "references" in paths else []
+    return paths.get("queries"), references, paths.get("pairs.csv"), paths.get("positions.csv")
+
+
+def _read_split(
+    name: str, query_folder: str | None, reference_folders: Sequence[str], pairs: str | None, positions: str | None
+) -> tuple[Split, tuple[str, ...]]:
+    if pairs and not (query_folder and reference_folders):
+        absent = "references" if query_folder else "queries"
+        raise InputError(f"{pairs} pairs queries with references, but there is no folder of {absent} (--{absent}).")
+    for folder in reference_folders:
+        if query_folder and (folder.startswith(f"{query_folder}/") or query_folder.startswith(f"{folder}/")):
+            raise InputError(
+                f"One of {query_folder} and {folder} lies inside the other, so some images would be both query "
+                "and reference. Put the two views in separate folders."
+            )
+    queries, notes = _collect([query_folder] if query_folder else [], "--queries")
+    references, more = _collect(reference_folders, "--references")
+    notes += more
+    if positions:
+        of_queries, of_references = read_positions(positions, queries, references)
+        queries, references = replace(queries, positions=of_queries), replace(references, positions=of_references)
+        for view in (queries, references):
+            if view.positions is not None and len(ids := np.flatnonzero(np.isnan(view.positions[:, 0]))):
+                notes.append(f"No position for {count(len(ids), 'image')}: {some(view.take(ids).names)}")
+    truth = read_pairs(pairs, queries, references) if pairs else None
+    if truth is not None and len(ids := np.setdiff1d(np.arange(len(queries)), truth[:, 0])):
+        notes.append(f"No pair for {count(len(ids), 'query', 'queries')}: {some(queries.take(ids).names)}")
+    return Split(name, queries, references, truth), tuple(notes)
+
+
+def _collect(folders: Sequence[str], option: str) -> tuple[Collection, list[str]]:
+    """The images of all `folders`. Where two folders use one name, every name starts with its folder."""
+    images: dict[str, str] = {}
+    notes = []
+    for folder in folders:
+        files = list_names(folder)
+        names = [name for name in files if is_image(name)]
+        if not names:
+            raise _no_images(folder, option, files)
+        if others := [name for name in files if name.lower().endswith(_OTHER_PICTURES)]:
+            notes.append(f"Passed over {count(len(others), 'picture')} in a format that is not read: {some(others)}")
+        images = {storage.join(folder, name): name for name in names} | images
+    paths = sorted(images, key=lambda path: (images[path], path))
+    names = [images[path] for path in paths]
+    if len(set(names)) < len(names):
+        paths.sort()
+        above = _common_folder([posixpath.dirname(folder) for folder in folders])
+        names = [path.removeprefix(f"{above}/") for path in paths]
+    return Collection(paths, names), notes
+
+
+def _no_images(folder: str, option: str, files: list[str]) -> InputError:
+    if not storage.exists(folder):
+        return InputError(f"There is no folder {folder} ({option}).")
+    if not storage.is_folder(folder):
+        advice = " Maps are not read yet: cut the map into tiles." if option == "--references" else ""
+        return InputError(f"{option} takes a folder of images, and {folder} is a single file.{advice}")
+    held = f"only {some(files, 3)}" if files else "nothing"
+    return InputError(f"{folder} has no JPEG, PNG, TIFF, WebP or BMP images; it holds {held}.")
+
+
+def _common_folder(folders: Sequence[str]) -> str:
+    parts = zip(*(folder.split("/") for folder in folders), strict=False)
+    shared = []
+    for column in parts:
+        if len(set(column)) > 1:
+            break
+        shared.append(column[0])
+    return "/".join(shared)
+
+
+def _name(folders: Sequence[str]) -> str:
+    """`/data/site/queries` and `/data/site/references` give `site`; `/a/photos` and `/b/tiles` give `photos-tiles`."""
+    words = []
+    for folder in folders[:2]:
+        parent, last = posixpath.split(folder)
+        words.append(posixpath.basename(parent) if last.casefold() in ("queries", "references") else last)
+    return re.sub(r"[\W_]+", "-", "-".join(dict.fromkeys(words)).lower())[:48].strip("-") or "images"

@@ -1,0 +1,93 @@
+"""Where the data is, as the user gave it, and the one function that reads it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cvgl_ray import storage
+from cvgl_ray.data.dataset import Dataset
+from cvgl_ray.data.folders import read_folders, read_root
+from cvgl_ray.data.wording import some
+from cvgl_ray.errors import InputError
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Either `data` and perhaps `split`, or folders and tables. Each may be local or on S3."""
+
+    data: Location | None = None
+    """A benchmark as downloaded, or a folder that holds `queries/` and `references/`."""
+    split: str | None = None
+    """Which of the benchmark's splits."""
+    queries: Location | None = None
+    """A folder of photos."""
+    references: Location | Sequence[Location] | None = ()
+    """One or more folders of overhead images."""
+    pairs: Location | None = None
+    """A table with the columns `query` and `reference`."""
+    positions: Location | None = None
+    """A table with the columns `file`, `lat` and `lon`."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "references", self.reference_folders)
+
+    @property
+    def reference_folders(self) -> tuple[Location, ...]:
+        given = self.references
+        return (given,) if isinstance(given, str | os.PathLike) else tuple(given or ())
+
+    @property
+    def given(self) -> bool:
+        """Whether the user named any data at all."""
+        return self != Source()
+
+
+def read(source: Source) -> Dataset:
+    """List the images and read the tables. No image is opened."""
+    data, queries = _path(source.data, "--data"), _path(source.queries, "--queries")
+    pairs, positions = _path(source.pairs, "--pairs"), _path(source.positions, "--positions")
+    references = [path for folder in source.reference_folders if (path := _path(folder, "--references"))]
+    split = None if source.split is None else str(source.split).strip().lower()
+    options = {"--queries": queries, "--references": references, "--pairs": pairs, "--positions": positions}
+    given = [option for option, value in options.items() if value]
+    if data and given:
+        raise InputError(f"--data names a whole data set, so it cannot go with {some(given)}. Give one or the other.")
+    if not data and split is not None:
+        raise InputError("--split chooses a split of a benchmark. Give the benchmark's folder as --data.")
+    if not (data or queries or references):
+        start = f"{given[0]} needs the images that it names" if given else "No data was given"
+        raise InputError(f"{start}. Give --data ROOT, or --queries DIR and --references DIR.")
+    try:
+        return _read_data(data, split) if data else read_folders(queries, references, pairs, positions)
+    except OSError as error:  # no such bucket, no credentials, no permission
+        raise InputError(f"Cannot read {data or queries or references[0]}: {error}") from None
+
+
+def _path(location: Location | None, option: str) -> str | None:
+    if location is None:
+        return None
+    text = os.fspath(location)
+    if not text.strip():  # an unset shell variable must not come to mean the working directory
+        raise InputError(f"{option} is empty. Give it a path.")
+    if text.startswith("s3:/") and not storage.is_s3(text):  # pathlib folds the two slashes into one
+        text = storage.S3 + text.removeprefix("s3:/")
+    if "://" in text and not storage.is_s3(text):
+        raise InputError(f"{option} {text}: only local paths and s3:// can be read. Download the data first.")
+    return storage.absolute(text)
+
+
+def _read_data(root: str, split: str | None) -> Dataset:
+    if not storage.is_folder(root):
+        if storage.exists(root):
+            raise InputError(f"--data takes a folder, and {root} is a file. If it is an archive, unpack it first.")
+        raise InputError(f"There is no folder {root} (--data).")
+    dataset = read_root(root)
+    if dataset is None:
+        raise InputError(f"{root} holds no `references` folder.")
+    if split is not None:
+        raise InputError(f"{root} holds plain folders, which have no splits. Leave out --split.")
+    return dataset

@@ -1,0 +1,199 @@
+"""`pairs.csv` and `positions.csv`, as spreadsheets save them."""
+
+from __future__ import annotations
+
+import csv
+import difflib
+import io
+import itertools
+import posixpath
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from cvgl_ray import storage
+from cvgl_ray.data.dataset import Collection
+from cvgl_ray.errors import InputError
+
+_HEADER_WITHIN = 100  # lines
+
+_SYNONYMS = {
+    "queries": "query",
+    "references": "reference",
+    "filename": "file",
+    "latitude": "lat",
+    "longitude": "lon",
+    "long": "lon",
+    "lng": "lon",
+}
+
+_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
+_ANGLE = re.compile(
+    rf"(?P<before>[NSEW+-]?)\s*(?P<degrees>{_NUMBER}(?:E[+-]?\d+)?)\s*"
+    rf"(?:°\s*(?:(?P<minutes>{_NUMBER})\s*['\u2032]\s*(?:(?P<seconds>{_NUMBER})\s*(?:[\"\u2033]|''))?)?)?"
+    r"\s*(?P<after>[NSEW]?)"
+)
+
+
+def read_text(path: str) -> str:
+    try:
+        return storage.read_bytes(path).decode("utf-8-sig", errors="replace")
+    except FileNotFoundError:
+        raise InputError(f"There is no file {path}.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error}") from None
+
+
+def read_pairs(path: str, queries: Collection, references: Collection) -> np.ndarray:
+    """(P, 2) query and reference ids, sorted and distinct, from a table with the columns `query` and `reference`."""
+    photos, overheads = _Names("query", queries), _Names("reference", references)
+    pairs = [
+        (_locate(where, query, photos)[1], _locate(where, reference, overheads)[1])
+        for where, (query, reference) in _rows(path, ("query", "reference"))
+    ]
+    return np.unique(np.array(pairs, dtype=np.int64), axis=0)
+
+
+def read_positions(
+    path: str, queries: Collection, references: Collection
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """Latitudes and longitudes of the queries and of the references, from the columns `file`, `lat` and `lon`.
+
+    Each is (N, 2) with NaN for an image that has none, or None if no image of that view has one.
+    """
+    views = _Names("query", queries), _Names("reference", references)
+    positions = [np.full((len(collection), 2), np.nan) for collection in (queries, references)]
+    for where, (name, lat, lon) in _rows(path, ("file", "lat", "lon")):
+        view, image = _locate(where, name, *views)
+        if not lat and not lon:
+            continue
+        position = _degrees(where, lat, "latitude", 90, "NS"), _degrees(where, lon, "longitude", 180, "EW")
+        earlier = positions[view][image]
+        if not np.isnan(earlier[0]) and tuple(earlier) != position:
+            raise InputError(f"{where}: '{name}' has another position on an earlier line. Keep one of the two.")
+        positions[view][image] = position
+    of_queries, of_references = (None if np.isnan(found).all() else found for found in positions)
+    return of_queries, of_references
+
+
+def _rows(path: str, columns: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
+    """Where each row below the header is, and its cells in the order of `columns`."""
+    text = read_text(path)
+    delimiter, header_line, header = _find_header(path, text, columns)
+    wanted = [header.index(column) for column in columns]
+    empty = True
+    for line, cells in _parse(path, text, delimiter):
+        where = f"{path}, line {line}"
+        if line <= header_line or not any(cells) or (cells[0].startswith("#") and not any(cells[1:])):
+            continue
+        if any(cells[len(header) :]):  # an unquoted decimal comma would shift every later column
+            raise InputError(
+                f"{where} has more cells than the header's {len(header)}: {delimiter.join(cells)[:200]}\n"
+                f"Put quotes round values that contain {delimiter!r}."
+            )
+        row = [cells[i] if i < len(cells) else "" for i in wanted]
+        if any(row) and tuple(map(_column, row)) != columns:  # joined tables repeat their header
+            empty = False
+            yield where, row
+    if empty:
+        raise InputError(f"{path} has no rows below its header.")
+
+
+def _parse(path: str, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            yield reader.line_num, [cell.strip() for cell in cells]
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}. Save the table as CSV UTF-8.") from None
+
+
+def _find_header(path: str, text: str, columns: tuple[str, ...]) -> tuple[str, int, list[str]]:
+    """The delimiter that makes some line name all `columns`, that line's number, and its column names."""
+    for delimiter in ",;\t|":
+        for line, cells in itertools.islice(_parse(path, text, delimiter), _HEADER_WITHIN):
+            header = [_column(cell) for cell in cells]
+            if not set(columns) <= set(header):
+                continue
+            if twice := [column for column in columns if header.count(column) > 1]:
+                raise InputError(f"{path}, line {line}: two columns mean '{twice[0]}'. Rename or remove one.")
+            return delimiter, line, header
+    start = text.strip().partition("\n")[0].strip()[:60]
+    raise InputError(
+        f"{path} has no header row with the columns {', '.join(columns)}; "
+        f"{f'it starts {start!r}' if start else 'it is empty'}.\n"
+        f"Its first row should be `{','.join(columns)}`, and the file saved as CSV UTF-8."
+    )
+
+
+def _column(cell: str) -> str:
+    name = re.sub(r"\(.*\)|\[.*\]|[\W_]", "", cell.casefold())
+    return _SYNONYMS.get(name, name)
+
+
+def _degrees(where: str, text: str, what: str, limit: int, hemispheres: str) -> float:
+    # No angle reaches 1,000, so a comma can only be a decimal mark.
+    angle = _ANGLE.fullmatch(text.upper().replace(",", ".").replace("\u2212", "-").lstrip("'"))
+    if angle and (sign := angle["before"] + angle["after"]) in ("", "+", "-", *hemispheres):
+        minutes, seconds = float(angle["minutes"] or 0), float(angle["seconds"] or 0)
+        value = float(angle["degrees"]) + minutes / 60 + seconds / 3600
+        if value <= limit and max(minutes, seconds) < 60:
+            return -value if sign in ("-", hemispheres[1]) else value
+    raise InputError(
+        f"{where}: '{text}' is not a {what}. Give WGS 84 degrees from -{limit} to {limit}, "
+        "and check that lat and lon are not swapped."
+    )
+
+
+def _normal(name: str) -> str:
+    return posixpath.normpath(unicodedata.normalize("NFC", name).replace("\\", "/"))
+
+
+class _Names:
+    """Finds an image by its name, or by a longer end of its path such as `queries/a.jpg`."""
+
+    def __init__(self, view: str, collection: Collection) -> None:
+        self.view = view
+        self.collection = collection
+        self.names = [_normal(name) for name in collection.names]
+        self.paths = [_normal(path) for path in collection.paths]
+        self.exact = {name: i for i, name in enumerate(self.names)}
+        self.by_file = defaultdict(list)
+        for i, name in enumerate(self.names):
+            self.by_file[posixpath.basename(name).casefold()].append(i)
+
+    def exactly(self, name: str) -> list[int]:
+        return [self.exact[name]] if name in self.exact else []
+
+    def loosely(self, name: str) -> list[int]:
+        """The images whose path ends with `name`, in any case if none does as written."""
+        end = "/" + name.lstrip("/")
+        ids = self.by_file.get(posixpath.basename(name).casefold(), [])
+        ids = [i for i in ids if f"/{self.paths[i]}".casefold().endswith(end.casefold())]
+        return [i for i in ids if f"/{self.paths[i]}".endswith(end)] or ids
+
+
+def _locate(where: str, written: str, *views: _Names) -> tuple[int, int]:
+    """Which of `views` holds the one image that `written` names, and its id there."""
+    kinds = " or ".join(names.view for names in views if names.names)
+    if not written:
+        raise InputError(f"{where} names no {kinds} image. Fill the cell or remove the row.")
+    name = _normal(written)
+    for find in (_Names.exactly, _Names.loosely):
+        found = [(view, i) for view, names in enumerate(views) for i in find(names, name)]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            first, second = (views[view].collection.paths[i] for view, i in found[:2])
+            raise InputError(f"{where}: '{written}' could be {first} or {second}. Put its folder before the name.")
+    if "\ufffd" in written:
+        advice = "Save the table as CSV UTF-8."
+    else:
+        known = [other for names in views for other in names.names]
+        alike = sorted(known, key=lambda other: (other[:4] != name[:4]) + (other[-8:] != name[-8:]))[:2000]
+        nearest = difflib.get_close_matches(name, alike, n=1)
+        advice = "Names are relative to the image folder" + (f"; the nearest is '{nearest[0]}'." if nearest else ".")
+    raise InputError(f"{where}: there is no {kinds} image '{written}'. {advice}")
