@@ -59,8 +59,21 @@ def photograph(scene: Scene, pose: Pose, light: Light, size: int) -> np.ndarray:
     wall = np.nonzero((solid_cm > 100 * (up_m + 1.6 * SLICE_M)) & (levels > 0))
     column, row = x[wall] + (left + 0.5), y[wall] + (top + 0.5)
     owners = scene.owner.take(np.ravel_multi_index((row.astype(int), column.astype(int)), scene.owner.shape, "clip"))
-    image[wall] = facade(scene, owners, (column + 1j * row) * PIXEL_M, up_m[wall], light).clip(0, 255)
+    nadir, per_metre = complex(eye[0], eye[1]), (east[wall] + 1j * south[wall]) / down[wall]
+    drop_m = _enter(scene, owners, nadir, per_metre).clip(eye[2] - solid_cm[wall] / 100, eye[2])
+    image[wall] = facade(scene, owners, nadir + per_metre * drop_m, eye[2] - drop_m, light).clip(0, 255)
     return cv2.GaussianBlur(image, (3, 3), 0.45)
+
+
+def _enter(scene: Scene, owners: np.ndarray, nadir: complex, per_metre: np.ndarray) -> np.ndarray:
+    """How far each ray has dropped when it enters its solid's rectangle. The slices are too coarse for windows."""
+    unturn = scene.solids["axis"][owners].conj()
+    start, step = (nadir - scene.solids["centre"][owners]) * unturn, per_metre * unturn
+    ends, sides = (
+        (-np.sign(part(step)) * part(start) - scene.solids[half][owners]) / (np.abs(part(step)) + 1e-9)
+        for part, half in ((np.real, "half_length"), (np.imag, "half_width"))
+    )
+    return np.maximum(ends, sides)
 
 
 def _camera(pose: Pose, size: int) -> tuple[np.ndarray, np.ndarray]:

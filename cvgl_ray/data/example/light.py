@@ -72,7 +72,8 @@ def sunlit(scene: Scene, top: int, left: int, size: int, light: Light, *, ground
         dx, dy = round(stride * light.toward_sun.real), round(stride * light.toward_sun.imag)
         source = ceiling[max(dy, 0) : side + min(dy, 0), max(dx, 0) : side + min(dx, 0)]
         target = ceiling[max(-dy, 0) : side + min(-dy, 0), max(-dx, 0) : side + min(-dx, 0)]
-        np.maximum(target, cv2.subtract(source, np.float64(round(drop_cm * math.hypot(dx, dy))).item()), out=target)
+        lowered = cv2.subtract(source, np.full((4, 1), round(drop_cm * math.hypot(dx, dy)), np.float64))  # stops at 0
+        np.maximum(target, lowered, out=target)
     inner = np.s_[reach:-reach, reach:-reach]
     depth_cm = ceiling[inner] if ground else ceiling[inner] - heights[inner]
     lit = np.clip(1.2 - depth_cm.astype(np.float32) / 60, 0, 1)
@@ -112,6 +113,8 @@ def _tiled_grain() -> np.ndarray:
 
 def facade(scene: Scene, owners: np.ndarray, points: np.ndarray, up_m: np.ndarray, light: Light) -> np.ndarray:
     """(N, 3) colours of solids seen from the side, at `up_m` above the ground at `points`."""
+    if not len(owners):
+        return np.empty((0, 3))
     solids = scene.solids
     axis, storey, eaves = solids["axis"][owners], solids["storey_m"][owners], solids["eaves_m"][owners]
     local = (points - solids["centre"][owners]) * axis.conj()

@@ -23,7 +23,7 @@ class Bend:
     def __init__(self, rng: random.Random) -> None:
         self.waves = np.array([cmath.rect(math.tau / m, rng.uniform(0, math.tau)) for m in (130, 190, 280, 410, 600)])
         self.phases = np.array([rng.uniform(0, math.tau) for _ in self.waves])
-        self.swings = 0.17j * self.waves / np.abs(self.waves) ** 2  # across each wave, which keeps areas
+        self.swings = 0.13j * self.waves / np.abs(self.waves) ** 2  # across each wave, which keeps areas
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
         return points + np.sin((points[:, None] * self.waves.conj()).real + self.phases) @ self.swings
@@ -71,7 +71,7 @@ def lay_roads(town: Town, claims: Claims, bend: Bend, rng: random.Random) -> lis
         centre, area = sum(corners) / len(corners), _area(corners)
         if not town.contains(centre, -max(abs(corner - centre) for corner in corners) - 40):
             continue
-        if area < rng.uniform(5_000, 14_000):
+        if area < rng.uniform(6_500, 16_000):
             blocks.append(corners)
             continue
         if line is None:
@@ -85,7 +85,7 @@ def lay_roads(town: Town, claims: Claims, bend: Bend, rng: random.Random) -> lis
         if len(ends) != 2 or min(_area(behind), _area(ahead)) < 0.2 * area:
             pending.append((corners, None))
             continue
-        streets.append((area, *ends))
+        streets.append((area, ends[0], ends[1]))
         crossroads = (sum(ends) / 2, line[1] * 1j) if rng.random() < 0.35 else None
         pending += [(behind, crossroads), (ahead, crossroads)]
     for area, start, end in sorted(streets, key=lambda street: street[0]):  # main roads are painted last
@@ -158,7 +158,7 @@ def _markings(town: Town, line: np.ndarray, half_width: float, surface: Surface,
             for i in range(1, len(line) - 1, 2):
                 box(i, 0, 1.5, 0.06, centre_paint)
     for i in (0, len(line) - 1):
-        if rng.random() < 0.25:  # a zebra crossing
+        if rng.random() < 0.15:  # a zebra crossing
             for offset in np.arange(0.7 - half_width, half_width - 0.4, 1.3):
                 box(i, offset, 1.5, 0.2, white)
     for i in range(1, len(line) - 1, 2):

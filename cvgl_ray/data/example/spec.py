@@ -10,7 +10,7 @@ from cvgl_ray.errors import InputError
 
 View = Literal["drone", "street"]
 
-VERSION = 1
+VERSION = 2
 """Raise it whenever the images change, so that an older example is not taken for the current one."""
 DEFAULT_PLACES = {"drone": 300, "street": 800}
 PANORAMA = Panorama(top_deg=45.0, bottom_deg=-45.0)

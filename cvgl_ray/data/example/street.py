@@ -19,7 +19,7 @@ CLOSE_M, CLOSE_PIXEL_M = 14.0, 0.07
 SHADOWS_PX = 256
 BARK = np.array([74, 60, 48], np.float32)
 
-_RADII = np.concatenate([np.arange(1.0, 15, 0.2), np.geomspace(15, RANGE_M, 150)]).astype(np.float32)
+_RADII = np.concatenate([np.arange(1.0, 8, 0.1), np.geomspace(8, RANGE_M, 220)]).astype(np.float32)
 
 
 def panorama(scene: Scene, camera: complex, light: Light, band: Panorama, width: int, seed: int) -> np.ndarray:
@@ -42,10 +42,10 @@ def panorama(scene: Scene, camera: complex, light: Light, band: Panorama, width:
     return cv2.resize(photo, (width, height), interpolation=cv2.INTER_AREA)
 
 
-def _sample(raster: np.ndarray, pixels: np.ndarray, how: int, border: int = cv2.BORDER_REPLICATE) -> np.ndarray:
+def _sample(raster: np.ndarray, pixels: np.ndarray, border: int = cv2.BORDER_REPLICATE) -> np.ndarray:
     """A raster at complex positions, counted in pixels from its north-west corner."""
-    xy = (pixels - (0.5 + 0.5j)).astype(np.complex64, copy=False).view(np.float32).reshape(*pixels.shape, 2)
-    return cv2.remap(raster, xy, np.empty(0), how, borderMode=border)
+    x, y = (np.asarray(part - 0.5, np.float32) for part in (pixels.real, pixels.imag))
+    return cv2.remap(raster, x, y, cv2.INTER_LINEAR, borderMode=border)
 
 
 def _around(camera: complex, size: int) -> tuple[int, int, complex]:
@@ -58,12 +58,12 @@ def _sky(directions: np.ndarray, elevations: np.ndarray, light: Light, rng: np.r
     up = np.sin(elevations).astype(np.float32)[:, None]
     blue = np.array([206, 218, 230]) + np.sqrt(up)[..., None] * np.array([-140, -92, -24])
     deck = directions * (22 * np.sqrt(1 - up**2) / (up + 0.15)) + complex(*rng.uniform(0, GRAIN_PX, 2))
-    puffs = _sample(_clouds(), deck, cv2.INTER_LINEAR, cv2.BORDER_WRAP)
+    puffs = _sample(_clouds(), deck, cv2.BORDER_WRAP)
     glare = (directions * light.toward_sun.conjugate()).real.clip(0) ** 8 * up
     cover = np.clip(0.6 * (puffs + 2.6 - 6.5 * light.sun[1]), 0, 0.9) * np.minimum(5 * up, 1) + 0.6 * glare
     blue = blue.astype(np.float32)
     sky = blue + np.minimum(cover, 1)[..., None] * (238 - blue)
-    hills = 0.018 + 0.007 * _sample(_clouds(), 50 * directions[None] + deck[0, 0], cv2.INTER_LINEAR, cv2.BORDER_WRAP)
+    hills = 0.018 + 0.007 * _sample(_clouds(), 50 * directions[None] + deck[0, 0], cv2.BORDER_WRAP)
     sky[up < hills] = (122, 136, 134)
     return sky
 
@@ -78,18 +78,18 @@ def _ground(scene: Scene, camera: complex, directions: np.ndarray, radii: np.nda
     offsets = radii[:, None] * directions
     size = round(2 * RANGE_M / PIXEL_M)
     top, left, middle = _around(camera, size)
-    paint = _sample(window(scene.ground, top, left, size, size), offsets / PIXEL_M + middle, cv2.INTER_LINEAR)
+    paint = _sample(window(scene.ground, top, left, size, size), offsets / PIXEL_M + middle)
     close, half = radii < CLOSE_M - CLOSE_PIXEL_M, CLOSE_M * (1 + 1j)
     if close.any():
         fine = scene.close_up(camera - half, CLOSE_PIXEL_M, round(2 * CLOSE_M / CLOSE_PIXEL_M))
-        paint[close] = _sample(fine, (offsets[close] + half) / CLOSE_PIXEL_M, cv2.INTER_LINEAR)
+        paint[close] = _sample(fine, (offsets[close] + half) / CLOSE_PIXEL_M)
 
     # The map's mottling, and the same again at the scale of pebbles and tufts.
     phase = complex(left % GRAIN_PX, top % GRAIN_PX) + middle
-    mottle = sum(_sample(grain(), offsets * k + phase, cv2.INTER_LINEAR, cv2.BORDER_WRAP) for k in (1 / PIXEL_M, 20))
+    mottle = sum(_sample(grain(), offsets * k + phase, cv2.BORDER_WRAP) for k in (1 / PIXEL_M, 20))
     top, left, middle = _around(camera, SHADOWS_PX)
     lit = sunlit(scene, top, left, SHADOWS_PX, light, ground=True)
-    direct = _sample(lit, offsets / PIXEL_M + middle, cv2.INTER_LINEAR, cv2.BORDER_REFLECT)
+    direct = _sample(lit, offsets / PIXEL_M + middle, cv2.BORDER_REFLECT)
     return paint[..., :3] * light.on(direct) * (1 + paint[..., 3] * mottle)[..., None]
 
 
@@ -107,6 +107,12 @@ def _add_solids(
     index = pixels.imag.astype(np.intp), pixels.real.astype(np.intp)
     cells = np.ravel_multi_index(index, scene.owner.shape, mode="clip")
     heights = scene.solid_cm.take(cells) * np.float32(0.01)
+    # Rasterised footprints are stepped, which shows from close by: trim them to their rectangles.
+    close = np.nonzero((heights > 0) & (_RADII < 25))
+    trimmed = scene.owner.take(cells[close])
+    local = (pixels[close] * PIXEL_M - scene.solids["centre"][trimmed]) * scene.solids["axis"][trimmed].conj()
+    heights[close] *= np.abs(local.real) < scene.solids["half_length"][trimmed]
+    heights[close] *= np.abs(local.imag) < scene.solids["half_width"][trimmed]
     skyline = np.maximum.accumulate(np.where(heights > 0, (heights - CAMERA_M) / _RADII, -np.inf), axis=1)
 
     # One sorted search serves all columns once each is moved to its own interval of angles.
