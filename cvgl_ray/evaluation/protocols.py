@@ -1,0 +1,99 @@
+"""Each benchmark's way of scoring, as a row of one table. `docs/metrics.md` spells them out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from cvgl_ray.errors import InputError
+
+
+def floor_percent(gallery: int) -> int:
+    """Sample4Geo, UCVGL and PPLR. At least 1: their code scores 0 on fewer than 100 references."""
+    return max(1, gallery // 100)
+
+
+def floor_percent_plus_one(gallery: int) -> int:
+    """OriCNN and VIGOR."""
+    return gallery // 100 + 1
+
+
+def round_percent_plus_one(gallery: int) -> int:
+    """University-1652 and the evaluators derived from it."""
+    return round(gallery * 0.01) + 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """How scores become recall and average precision."""
+
+    top_percent: Callable[[int], int] = floor_percent
+    """How many references R@1% looks at, from the size of the gallery."""
+    ap: Literal["step", "trapezoid"] = "step"
+    ties_against: bool = True
+    """Otherwise only strictly greater scores outrank a positive, and constant descriptors score 100%."""
+    distractors: bool = True
+    """References that are no query's positive compete."""
+    radius_m: float | None = None
+    """References this close to the query count as positives too."""
+    hit_rate: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Protocol:
+    rule: Rule = field(default_factory=Rule)
+    other_rules: Mapping[str, Rule] = field(default_factory=dict)
+    """Rules under which published figures were also computed."""
+    scores_unpaired: bool = True
+    """A query without a positive is a miss. Otherwise it is left out, and counted."""
+    dis_at: tuple[int, ...] = ()
+    """The k of each Dis@k."""
+    sdm_at: tuple[int, ...] = ()
+    """The k of each SDM@k."""
+    sdm_decay: float = 0.001
+    """Per metre, or per degree."""
+    ma_within_m: tuple[int, ...] = ()
+    """The m of each MA@m."""
+    spherical: bool = False
+    """Measure as DenseUAV does: SDM in raw float32 degrees, and metres by the haversine."""
+    needs_positions: bool = True
+    """Say so when the distance metrics cannot be given."""
+
+
+_STREET = Rule()
+_STREET_OTHERS = {
+    "strict-ties": replace(_STREET, ties_against=False),
+    "oricnn-top-percent": replace(_STREET, top_percent=floor_percent_plus_one),
+}
+_VIGOR = Rule(top_percent=floor_percent_plus_one, hit_rate=True)
+_VIGOR_OTHERS = {
+    "strict-ties": replace(_VIGOR, ties_against=False),
+    "sample4geo-top-percent": replace(_VIGOR, top_percent=floor_percent),
+}
+_DRONE = Rule(top_percent=round_percent_plus_one, ap="trapezoid")
+_DRONE_OTHERS = {"without-distractors": replace(_DRONE, distractors=False)}
+
+PROTOCOLS: dict[str, Protocol] = {
+    "plain": Protocol(scores_unpaired=False, dis_at=(1,), needs_positions=False),
+    "cvusa": Protocol(rule=_STREET, other_rules=_STREET_OTHERS),
+    "cvact-val": Protocol(rule=_STREET, other_rules=_STREET_OTHERS),
+    "cvact-test": Protocol(rule=_STREET, other_rules={"within-5m": replace(_STREET, radius_m=5), **_STREET_OTHERS}),
+    "vigor": Protocol(rule=_VIGOR, other_rules=_VIGOR_OTHERS),
+    "university-1652": Protocol(rule=_DRONE, other_rules=_DRONE_OTHERS),
+    "sues-200": Protocol(rule=_DRONE, other_rules=_DRONE_OTHERS),
+    "denseuav": Protocol(
+        rule=_DRONE,
+        other_rules=_DRONE_OTHERS,
+        sdm_at=(1, 3, 5, 10),
+        sdm_decay=5000,
+        ma_within_m=(5, 10, 20, 50, 100),
+        spherical=True,
+    ),
+}
+
+
+def protocol_named(name: str) -> Protocol:
+    if name not in PROTOCOLS:
+        raise InputError(f"There is no protocol {name!r}. Choose from: {', '.join(PROTOCOLS)}.")
+    return PROTOCOLS[name]

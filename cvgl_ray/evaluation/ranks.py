@@ -1,0 +1,188 @@
+"""Where the true references stand among all references, without the full score matrix.
+
+A query whose positives are near the top is settled by the search's half-precision screen, with a shortlist that
+reaches down to its worst positive. Deeper down the scores lie too close for that, so such a query gets a float32 row.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+import numpy as np
+import torch
+
+from cvgl_ray.search.dense import stripes, top
+from cvgl_ray.search.products import pair_error, pair_scores, product, strict_precision
+from cvgl_ray.search.screen import Screen, screening_dtype
+from cvgl_ray.search.shortlist import Shortlist
+from cvgl_ray.search.vectors import Vectors, rows_per_chunk
+
+TOP = 10
+"""How many of each query's best references are kept."""
+
+_SCREENED_REFERENCES = 2048
+_SCREENED_QUERIES = 512
+_SCREENED_POSITIVES = 127
+_PILOT_STRIDE = 64
+_PANEL_QUERIES = 16384
+_PANEL_VALUES = 2**26
+
+
+@dataclass(frozen=True, eq=False)
+class Marks:
+    """The pairs that some rule asks about: distinct, and sorted by query, then reference. All arrays are (M,)."""
+
+    queries: np.ndarray
+    references: np.ndarray
+    positive: np.ndarray
+    """True matches."""
+    ranked: np.ndarray
+    """Pairs whose rivals are counted, which includes the positives. The others only get a score."""
+
+    def of(self, rows: slice) -> Marks:
+        """Those of a range of queries, which are numbered from its start."""
+        part = slice(*np.searchsorted(self.queries, [rows.start, rows.stop]))
+        return Marks(self.queries[part] - rows.start, self.references[part], self.positive[part], self.ranked[part])
+
+
+@dataclass(frozen=True, eq=False)
+class Standings:
+    scores: np.ndarray
+    """(M,) float32: each mark's score."""
+    above: np.ndarray
+    """(M, 2) int64: how many references score more than a ranked mark; in all, and without the distractors."""
+    at_least: np.ndarray
+    """(M, 2) likewise, with those that score the same, itself included."""
+    top_ids: np.ndarray
+    """(Q, TOP) int64, or fewer columns in a smaller gallery. Equal scores go to the lower id."""
+    top_scores: np.ndarray
+    hardest_negative: np.ndarray
+    """(Q,) float32: the best score of a reference that is no positive, or minus infinity."""
+
+    @staticmethod
+    def join(parts: Sequence[Standings]) -> Standings:
+        return Standings(*(np.concatenate([getattr(part, f.name) for part in parts]) for f in fields(Standings)))
+
+
+def standings(
+    queries: Vectors,
+    references: Vectors,
+    marks: Marks,
+    distractors: np.ndarray | None = None,
+    *,
+    block: int | None = None,
+    precision: torch.dtype | None = None,
+) -> Standings:
+    """`distractors` is (R,) bool. Giving a `precision` sends every query through the screen first."""
+    with strict_precision(queries.device):
+        ranker = _Ranker(queries, references, marks, distractors)
+        dtype = precision or screening_dtype(queries.device)
+        if precision is not None:
+            shallow = ranker.open.nonzero()[:, 0]
+        elif dtype != torch.float32 and len(references) >= _SCREENED_REFERENCES:
+            shallow = ranker.shallow_queries()
+        else:
+            shallow = torch.empty(0)
+        if len(shallow) >= (_SCREENED_QUERIES if precision is None else 1):
+            per_panel = max(1, min(_PANEL_QUERIES, _PANEL_VALUES // queries.width))
+            for panel in shallow.tensor_split(math.ceil(len(shallow) / per_panel)):
+                ranker.screen(panel, dtype, block)
+        step = 4 * rows_per_chunk(len(references), queries.device)
+        for rows, stripe in stripes(queries.values, references.values, ranker.open.nonzero()[:, 0], block):
+            for some, scores in zip(rows.split(step), stripe.split(step), strict=True):
+                ranker.record(some, scores)
+        return ranker.result()
+
+
+class _Ranker:
+    def __init__(self, queries: Vectors, references: Vectors, marks: Marks, distractors: np.ndarray | None) -> None:
+        device, depth = queries.device, min(TOP, len(references))
+        self.queries, self.references = queries, references
+        self.owners, self.ids, self.positive, self.ranked = (
+            torch.tensor(part, device=device)
+            for part in (marks.queries, marks.references, marks.positive, marks.ranked)
+        )
+        self.counts = torch.bincount(self.owners, minlength=len(queries))
+        self.starts = self.counts.cumsum(0) - self.counts
+        self.positives = torch.bincount(self.owners[self.positive], minlength=len(queries))
+        self.kept = None if distractors is None else torch.tensor(~distractors, dtype=torch.float32, device=device)
+        self.capacity = 8 * TOP + min(len(references) // 32, 2048)
+        self.open = torch.ones(len(queries), dtype=torch.bool, device=device)
+
+        self.scores = pair_scores(queries.values, references.values, self.owners, self.ids).clone()
+        worst = queries.values.new_full((len(queries),), 1e37)
+        worst.scatter_reduce_(0, self.owners[self.ranked], self.scores[self.ranked], "amin")
+        error = pair_error(queries.width) * queries.lengths.double() * references.lengths.max()
+        # Only a reference whose true score is this high can be computed to tie with a ranked mark.
+        self.reach = (worst - error).minimum(2 * queries.lengths * references.lengths.max())
+
+        self.above, self.at_least = (self.ids.new_zeros(len(self.ids), 2) for _ in range(2))
+        self.top_ids = self.ids.new_empty(len(queries), depth)
+        self.top_scores = queries.values.new_empty(len(queries), depth)
+        self.hardest_negative = queries.values.new_empty(len(queries))
+
+    def shallow_queries(self) -> torch.Tensor:
+        """Those that a sample of the references expects to have a short shortlist. A wrong guess only costs time."""
+        sample = self.references.values[::_PILOT_STRIDE].contiguous()
+        step = max(1, 2**22 // len(sample))
+        parts = zip(self.queries.values.split(step), self.reach.float().split(step), strict=True)
+        rivals = torch.cat([(product(part, sample) >= reach[:, None]).sum(1) for part, reach in parts])
+        shallow = (rivals <= 1 + self.capacity // (4 * _PILOT_STRIDE)) & (self.positives <= _SCREENED_POSITIVES)
+        return shallow.nonzero()[:, 0]
+
+    def screen(self, rows: torch.Tensor, dtype: torch.dtype, block: int | None) -> None:
+        screen = Screen(self.queries[rows], self.references, dtype, block)
+        # One more than the positives, so that the hardest negative is there too.
+        depth = min(len(self.references), max(TOP, int(self.positives[rows].max()) + 1))
+        shortlist = Shortlist(screen, depth, self.capacity + 2 * depth, reach=self.reach[rows])
+        for tile in screen.tiles():
+            shortlist.add(*tile)
+        for table in shortlist.finish()[0]:
+            some, (row, slot) = rows[table.lines], (table.ids >= 0).nonzero().unbind(1)
+            scores = torch.full_like(table.bounds, -math.inf)
+            scores[row, slot] = pair_scores(
+                self.queries.values, self.references.values, some[row], table.ids[row, slot]
+            )
+            self.record(some, scores, table.ids)
+
+    def record(self, rows: torch.Tensor, scores: torch.Tensor, ids: torch.Tensor | None = None) -> None:
+        """Settle queries from their scores against `ids`, or against all references. Overwrites `scores`."""
+        self.open[rows] = False
+        best, columns = top(scores, self.top_ids.shape[1])
+        self.top_scores[rows], self.top_ids[rows] = best, columns if ids is None else ids.gather(1, columns)
+
+        counts = self.counts[rows]
+        row, slot = (torch.arange(int(counts.max()), device=rows.device) < counts[:, None]).nonzero().unbind(1)
+        marks = self.starts[rows[row]] + slot
+        if ids is None:
+            # From the same product as its rivals, so that an equal vector ties.
+            self.scores[marks] = scores[row, self.ids[marks]]
+        ranked = self.ranked[marks]
+        self._count_rivals(scores, ids, row[ranked], marks[ranked])
+
+        row, marks = row[self.positive[marks]], marks[self.positive[marks]]
+        columns = self.ids[marks]
+        if ids is not None:
+            keys = ids.where(ids >= 0, 2**32 - 1) + torch.arange(len(ids), device=ids.device)[:, None] * 2**32
+            columns = torch.searchsorted(keys.flatten(), columns + row * 2**32) % ids.shape[1]
+        scores[row, columns] = -math.inf
+        self.hardest_negative[rows] = scores.amax(1)
+
+    def _count_rivals(
+        self, scores: torch.Tensor, ids: torch.Tensor | None, rows: torch.Tensor, marks: torch.Tensor
+    ) -> None:
+        step = 4 * rows_per_chunk(scores.shape[1], scores.device)
+        for some_rows, some in zip(rows.split(step), marks.split(step), strict=True):
+            rivals, own = scores.index_select(0, some_rows), self.scores[some, None]
+            kept = self.kept if self.kept is None or ids is None else self.kept[ids[some_rows]]
+            # Comparing into floats is vectorised; into booleans it is not.
+            flags = torch.empty_like(rivals)
+            for compare, counts in ((torch.gt, self.above), (torch.ge, self.at_least)):
+                everyone = compare(rivals, own, out=flags).sum(1)
+                counts[some] = torch.stack([everyone, everyone if kept is None else flags.mul_(kept).sum(1)], 1).long()
+
+    def result(self) -> Standings:
+        parts = self.scores, self.above, self.at_least, self.top_ids, self.top_scores, self.hardest_negative
+        return Standings(*(part.cpu().numpy() for part in parts))

@@ -1,0 +1,29 @@
+"""What scoring a split returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    summary: dict[str, Any]
+    """Ready for JSON.
+
+    - `split`, `protocol`: names. `queries`, `references`: counts.
+    - `metrics`: per cent, but `dis@k` in metres.
+    - `other_rules`: the metrics again under each named rule that gives other figures.
+    - `unscored_queries`: under `plain`, how many have no pair in the truth and are left out of recall and AP.
+    - `notes`: only where something could not be scored as the protocol asks.
+    """
+    predictions: pa.Table
+    """A row a query.
+
+    - `query`: its name.
+    - `rank` (from 1), `positive`, `positive_score`: of its best positive; null if it has none.
+    - `hardest_negative_score`: of the best reference that is no positive; null if there is none.
+    - `top_references`, `top_scores`: the 10 best.
+    """

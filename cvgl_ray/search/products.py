@@ -1,0 +1,83 @@
+"""Inner products whose precision does not depend on the caller's settings."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+# On AMD processors oneDNN multiplies float32 twice as fast as MKL, which is what `torch.mm` calls.
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+# Fewer multiplications than this do not repay oneDNN's set-up for a new shape.
+_ONEDNN_WORK = 2**24
+
+
+@contextmanager
+def strict_precision(device: torch.device) -> Iterator[None]:
+    """No autocast, no TF32, and every sum in float32: what the error bounds assume."""
+    with ExitStack() as stack:
+
+        def override(owner: Any, name: str, value: Any) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+        if backend.matmul.fp32_precision not in ("none", "ieee"):
+            override(backend.matmul, "fp32_precision", "ieee")
+        if device.type == "cuda":
+            override(backend.matmul, "allow_fp16_accumulation", False)
+            override(backend.matmul, "allow_fp16_reduced_precision_reduction", False)
+            override(backend.matmul, "allow_bf16_reduced_precision_reduction", False)
+        yield
+
+
+def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`left @ right.T`. How an entry is rounded may depend on where it lies."""
+    if _ONEDNN and left.is_cpu and left.dtype == torch.float32 and left.numel() * len(right) >= _ONEDNN_WORK:
+        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    return left @ right.T
+
+
+def pair_scores(left: torch.Tensor, right: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """`left[rows[i]] . right[columns[i]]` in float32, for distinct pairs with ascending `rows`.
+
+    Every pair is summed in the same order, so equal vectors get equal scores, bit for bit, in any call.
+    """
+    if len(rows) == 0:
+        return left.new_empty(0)
+    return (sampled_scores if left.is_cpu else gathered_scores)(left, right, rows, columns)
+
+
+def pair_error(width: int) -> float:
+    """A bound on the error of `pair_scores` for unit vectors. Both kernels sum in four or more interleaved lanes."""
+    return (width / 4 + 32) * 2.0**-24
+
+
+def sampled_scores(left: torch.Tensor, right: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """Reads the vectors where they lie, which on a CPU is several times as fast as gathering them."""
+    first = int(rows[0])
+    starts = F.pad(torch.bincount(rows - first).cumsum(0), (1, 0))
+    left = left[first : first + len(starts) - 1]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse ")
+        pattern = torch.sparse_csr_tensor(
+            starts, columns.contiguous(), left.new_zeros(len(rows)), (len(left), len(right)), check_invariants=False
+        )
+        return torch.sparse.sampled_addmm(pattern, left, right.T, beta=0).values()
+
+
+def gathered_scores(left: torch.Tensor, right: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """A GPU picks its order of summation from the shape and alignment, so all chunks are padded to the same ones."""
+    count, width = len(rows), left.shape[1]
+    step = max(1, min(2**15, 2**25 // width))
+    rows, columns = (F.pad(ids, (0, -count % step)) for ids in (rows, columns))
+    scores = []
+    for some_rows, some_columns in zip(rows.split(step), columns.split(step), strict=True):
+        terms = left.index_select(0, some_rows).mul_(right.index_select(0, some_columns))
+        scores.append((F.pad(terms, (0, -width % 8)) if width % 8 else terms).sum(1))
+    return torch.cat(scores)[:count]
