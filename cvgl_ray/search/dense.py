@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from cvgl_ray.search.products import product
@@ -11,6 +12,8 @@ from cvgl_ray.search.vectors import rows_per_chunk
 
 _STRIPE_SCORES = 2**26
 _COLUMNS = 4096
+_PEELED_RANKS = 10
+_PEELED_SCORES = 2**20
 
 
 def stripes(
@@ -31,42 +34,67 @@ def stripes(
 
 
 def top(scores: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The `k` best scores of each row and their columns, best first. Equal scores go to the lower column."""
+    """The `k` best scores of each row and their columns, best first. Equal scores go to the lower column.
+
+    Each row needs `k` finite scores.
+    """
+    if scores.is_cpu and scores.is_contiguous() and k <= _PEELED_RANKS and scores.numel() <= _PEELED_SCORES:
+        return _peel(scores.numpy(), k)
     if k == 1:
         values, columns = scores.max(1, keepdim=True)
         return values, columns
     values, columns = scores.topk(min(k + 1, scores.shape[1]), dim=1)
     tied = (values[:, 1:] == values[:, :-1]).any(1).nonzero()[:, 0]
     values, columns = values[:, :k], columns[:, :k]
-    if len(tied):
-        position = torch.arange(scores.shape[1], device=scores.device)
-        for rows in tied.split(rows_per_chunk(scores.shape[1], scores.device)):
+    for rows in tied.split(rows_per_chunk(scores.shape[1], scores.device)) if len(tied) else ():
+        part = scores.index_select(0, rows)
+        if part.is_cpu and k <= _PEELED_RANKS:
+            columns[rows] = _peel(part.numpy(), k)[1]
+        else:
             # A float's sign and magnitude as one ordered integer, with the column as its lower half.
-            bits = scores[rows].view(torch.int32)
-            ordered = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-            columns[rows] = (ordered.long() * 2**32 - position).topk(k, dim=1).indices
+            bits = part.view(torch.int32)
+            ordered = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits).long()
+            columns[rows] = (ordered * 2**32 - torch.arange(part.shape[1], device=part.device)).topk(k, dim=1).indices
     return values, columns
+
+
+def _peel(scores: np.ndarray, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """While the scores stay in the cache, `k` rounds of NumPy's vectorised argmax are quicker than one top-k."""
+    rows = np.arange(len(scores))
+    values, columns = np.empty((len(rows), k), np.float32), np.empty((len(rows), k), np.int64)
+    for place in range(k):
+        columns[:, place] = best = scores.argmax(1)
+        values[:, place] = scores[rows, best]
+        scores[rows, best] = -np.inf
+    scores[rows[:, None], columns] = values
+    return torch.from_numpy(values), torch.from_numpy(columns)
 
 
 def duplicates(vectors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The rows that repeat an earlier row, and for each the first row that equals it."""
-    device, width = vectors.device, vectors.shape[1]
-    step = rows_per_chunk(width, device)
-    weights = torch.randint(2**62, (width,), generator=torch.Generator().manual_seed(0)).to(device)
-    # Integer sums do not depend on their order. Adding zero turns -0.0 into 0.0.
-    hashes = torch.cat([(part + 0.0).view(torch.int32).long().mul_(weights).sum(1) for part in vectors.split(step)])
-    ids = torch.arange(len(vectors), device=device)
-    firsts, open_ids = ids.clone(), ids
-    while len(open_ids):
-        distinct, groups = hashes[open_ids].unique(return_inverse=True)
-        if len(distinct) == len(open_ids):
-            break
-        leaders = torch.empty_like(distinct).scatter_reduce_(0, groups, open_ids, "amin", include_self=False)[groups]
-        followers = leaders != open_ids
-        open_ids, leaders = open_ids[followers], leaders[followers]
-        parts = zip(open_ids.split(step), leaders.split(step), strict=True)
+    ids = torch.arange(len(vectors), device=vectors.device)
+    # A few columns tell nearly all rows apart, so only the rest are read whole.
+    _, groups, sizes = _hashes(vectors[:, :16], ids).unique(return_inverse=True, return_counts=True)
+    suspects = ids[sizes[groups] > 1]
+    if len(suspects) == 0:
+        return suspects, suspects
+    firsts, hashes = ids.clone(), _hashes(vectors, suspects)
+    step = rows_per_chunk(vectors.shape[1], vectors.device)
+    # A second round is needed only where unequal rows share a hash.
+    while len(suspects):
+        distinct, groups = hashes.unique(return_inverse=True)
+        leaders = torch.empty_like(distinct).scatter_reduce_(0, groups, suspects, "amin", include_self=False)[groups]
+        parts = zip(suspects.split(step), leaders.split(step), strict=True)
         equal = torch.cat([(vectors[some] == vectors[theirs]).all(1) for some, theirs in parts])
-        firsts[open_ids[equal]] = leaders[equal]
-        open_ids = open_ids[~equal]
-    copies = (firsts != ids).nonzero()[:, 0]
+        firsts[suspects[equal]] = leaders[equal]
+        suspects, hashes = suspects[~equal], hashes[~equal]
+    copies = ids[firsts != ids]
     return copies, firsts[copies]
+
+
+def _hashes(vectors: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """Integer sums, which do not depend on their order. Adding zero turns -0.0 into 0.0."""
+    width, device = vectors.shape[1], vectors.device
+    weights = torch.randint(2**62, (width,), generator=torch.Generator().manual_seed(0), device="cpu").to(device)
+    parts = (vectors[some].add_(0.0) for some in rows.split(rows_per_chunk(width, device)))
+    return torch.cat([part.view(torch.int32).long().mul_(weights).sum(1) for part in parts])

@@ -76,7 +76,7 @@ def search(
 def _is_small(queries: Vectors, references: Vectors, depth: int) -> bool:
     """Whether one float32 product is quicker than rounding every vector and re-scoring the shortlists."""
     pairs = len(queries) * len(references)
-    return pairs <= _DENSE_SCORES and pairs <= (600 + 20 * depth) * (len(queries) + len(references))
+    return pairs <= _DENSE_SCORES and pairs <= (400 + 20 * depth) * (len(queries) + len(references))
 
 
 def _dense(scores: torch.Tensor, own: Vectors, other: Vectors, k: int) -> Best:

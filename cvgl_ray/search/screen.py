@@ -101,7 +101,8 @@ class Screen:
 class _Side:
     def __init__(self, vectors: Vectors, dtype: torch.dtype, is_query: bool) -> None:
         self.vectors, self.dtype, self.is_query = vectors, dtype, is_query
-        self.width = _round_up(vectors.width + _EXTRA_COLUMNS, 8 if vectors.device.type == "cpu" else 64)
+        # Matrix kernels want a multiple of 8, and gain a little from more where the padding is a small share.
+        self.width = _round_up(vectors.width + _EXTRA_COLUMNS, 8 if vectors.width < 512 else 32)
         # Any centre gives true bounds, so a sample's mean will do.
         self.centre = vectors.values[:: max(1, len(vectors) // _CENTRE_SAMPLE)].mean(0)
         # A power of two, so that scaling rounds nothing.
@@ -157,9 +158,7 @@ class _Side:
 
 
 def _spans(count: int, block: int) -> list[slice]:
-    """Near-equal spans of at most `block` rows."""
-    size = min(block, _round_up(math.ceil(count / math.ceil(count / block)), 8 * ALIGNMENT))
-    return [slice(start, min(count, start + size)) for start in range(0, count, size)]
+    return [slice(start, min(count, start + block)) for start in range(0, count, block)]
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -146,6 +146,8 @@ def test_empty_collections():
 def test_callers_precision_settings_change_nothing_and_survive(precision):
     queries, references = make("clusters", 300, 400, 160)
     expected = neighbors(queries, references, precision=precision)
+    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    before = [backend.fp32_precision for backend in backends]
     torch.set_float32_matmul_precision("medium")
     try:
         with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
@@ -154,6 +156,7 @@ def test_callers_precision_settings_change_nothing_and_survive(precision):
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
+        backends[0].fp32_precision, backends[1].fp32_precision = before
 
 
 def test_global_random_state_is_left_alone():

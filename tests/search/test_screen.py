@@ -38,7 +38,9 @@ def test_a_pair_scores_the_same_bits_wherever_it_lies(kernel, width):
     assert torch.equal(kernel(queries, references.flip(0), rows, columns).view(9, 11).flip(1).flatten(), scores)
 
 
-def test_top_gives_ties_to_the_lower_column():
+@pytest.mark.parametrize("peeled", [0, 100])
+def test_top_gives_ties_to_the_lower_column(peeled, monkeypatch):
+    monkeypatch.setattr(dense, "_PEELED_RANKS", peeled)
     scores = torch.tensor([[-1.0, -0.0, 0.0, -0.0, -2.0], [-3, -2, -2, -torch.inf, -2], [1, 5, 5, 5, 5]])
     assert dense.top(scores, 1)[1].tolist() == [[1], [1], [1]]
     assert dense.top(scores, 4)[1].tolist() == [[1, 2, 3, 0], [1, 2, 4, 0], [1, 2, 3, 4]]
@@ -53,14 +55,17 @@ def test_duplicates_point_to_their_first_copy(colliding, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*CUDA")
-def test_gpu_shortcuts_are_off_inside_and_restored_after(monkeypatch):
+def test_gpu_shortcuts_are_off_inside_and_restored_after():
     matmul = torch.backends.cuda.matmul
-    monkeypatch.setattr(matmul, "fp32_precision", "tf32")
-    monkeypatch.setattr(matmul, "allow_fp16_accumulation", True)
 
     def shortcuts():
         return matmul.fp32_precision, matmul.allow_fp16_accumulation, matmul.allow_fp16_reduced_precision_reduction
 
-    with strict_precision(torch.device("cuda")):
-        assert shortcuts() == ("ieee", False, False)
-    assert shortcuts() == ("tf32", True, True)
+    before = shortcuts()
+    matmul.fp32_precision, matmul.allow_fp16_accumulation = "tf32", True
+    try:
+        with strict_precision(torch.device("cuda")):
+            assert shortcuts() == ("ieee", False, False)
+        assert shortcuts() == ("tf32", True, before[2])
+    finally:
+        matmul.fp32_precision, matmul.allow_fp16_accumulation = before[:2]
