@@ -29,7 +29,8 @@ def stripes(
         vectors, scores = left[some], stripe[: len(some)]
         for start in range(0, len(right), _COLUMNS):
             scores[:, start : start + _COLUMNS] = product(vectors, right[start : start + _COLUMNS])
-        scores[:, copies] = scores[:, originals]
+        # Several times as fast as indexing the columns, which matters when a model has collapsed.
+        scores.scatter_(1, copies.expand(len(some), -1), scores.gather(1, originals.expand(len(some), -1)))
         yield some, scores
 
 

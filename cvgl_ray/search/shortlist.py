@@ -71,7 +71,9 @@ class Shortlist:
         bounds = grouped[active[line], group].float()
         passed = bounds >= cutoffs[line, None]
         if passed.count_nonzero() > self._capacity * max(1, len(active) // 16):
-            crowded = torch.zeros_like(active).index_add_(0, line, passed.sum(1)) > self._capacity
+            crowded = (
+                torch.zeros_like(active).index_add_(0, line, passed.sum(1, dtype=torch.uint8).long()) > self._capacity
+            )
             self._cutoffs[lines[crowded]] = math.inf
             passed &= ~crowded[line, None]
         hit, member = passed.nonzero().unbind(1)
