@@ -1,9 +1,31 @@
 """The base of every group of recipe settings."""
 
-from pydantic import BaseModel, ConfigDict
+import difflib
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class Settings(BaseModel):
     """Immutable and strict: an unknown key or a non-finite number is refused. A field's docstring is its help."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys_only(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                advice = suggest(str(key), cls.model_fields) or f" The keys here are {', '.join(cls.model_fields)}."
+                raise PydanticCustomError("unknown_key", "no such key.{advice}", {"key": str(key), "advice": advice})
+        return values
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing if no known word is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""

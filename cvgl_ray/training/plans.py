@@ -61,6 +61,13 @@ def plan_images(count: int, settings: Batches, rng: np.random.Generator) -> list
     return list(deal(np.arange(count), max(math.ceil(count / size), settings.min_steps), size, rng))
 
 
+def plan_unpaired(counts: tuple[int, ...], settings: Batches, rng: np.random.Generator) -> list[list[np.ndarray]]:
+    """Independent plans of equal shape for several collections: one pass over the largest."""
+    size = min(settings.size, *counts)
+    steps = max(math.ceil(max(counts) / size), settings.min_steps)
+    return [plan_images(count, Batches(size=size, min_steps=steps), rng) for count in counts]
+
+
 def _plan_ucvgl(count: int, settings: Batches, query_count: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Shuffle floor(N / (n + 1)) + 1 copies of the n rows together, and drop the last partial batch."""
     copies = query_count // (count + 1) + 1

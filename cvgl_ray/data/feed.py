@@ -1,0 +1,79 @@
+"""Batches of pixels on the training device, read from the cache where it has them and decoded where not."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from cvgl_ray.data.cache import ImageCache, Size
+
+from cvgl_ray.data.decode import read_image
+from cvgl_ray.data.images import Images
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+Decoder = Callable[[list[str], Size], Iterator[np.ndarray]]
+"""Yields the (H, W, 3) pixels of each path, in order."""
+
+
+def ahead(function: Callable[[T], U], items: Iterable[T], threads: int, depth: int) -> Iterator[U]:
+    """`map`, with up to `depth` results made in the background before they are asked for."""
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > depth:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def decode_on_threads(paths: list[str], size: Size) -> Iterator[np.ndarray]:
+    return ahead(lambda path: read_image(path, size), paths, threads=8, depth=64)
+
+
+class Feed:
+    def __init__(
+        self, device: torch.device, cache: ImageCache | None = None, decoder: Decoder = decode_on_threads
+    ) -> None:
+        self.device, self.cache, self.decoder = device, cache, decoder
+
+    def stream(self, images: Images, size: Size, batches: Sequence[np.ndarray]) -> Iterator[torch.Tensor]:
+        """The (B, H, W, 3) uint8 pixels of each batch of ids. The next batches are loaded while one is in use."""
+        to_decode = self._to_decode(images, size, batches)
+        decoded = self.decoder([images.paths[i] for ids in to_decode for i in ids.values()], size)
+
+        def load(step: int) -> torch.Tensor:
+            batch = torch.empty((len(batches[step]), *size, 3), dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+            for row, (image, out) in enumerate(zip(batches[step].tolist(), batch.numpy(), strict=True)):
+                if row in to_decode[step]:
+                    out[:] = next(decoded)
+                elif self.cache and self.cache.read(images.digests[image], out):
+                    continue
+                else:  # expected in the cache, but evicted by another run or never written
+                    out[:] = read_image(images.paths[image], size)
+                if self.cache:
+                    self.cache.write(images.digests[image], out)
+            return batch
+
+        for batch in ahead(load, range(len(batches)), threads=1, depth=2):
+            yield batch.to(self.device, non_blocking=True)
+
+    def _to_decode(self, images: Images, size: Size, batches: Sequence[np.ndarray]) -> list[dict[int, int]]:
+        """For each batch, the rows and ids of the images that will not be in the cache when it is loaded."""
+        ids = {image for batch in batches for image in batch.tolist()}
+        cached = {image for image in ids if self.cache and self.cache.has(images.digests[image], size)}
+        room = self.cache.room // (size[0] * size[1] * 3) if self.cache else 0
+        plan: list[dict[int, int]] = []
+        for batch in batches:
+            plan.append({row: image for row, image in enumerate(batch.tolist()) if image not in cached})
+            if room >= len(plan[-1]):
+                room -= len(plan[-1])
+                cached.update(plan[-1].values())
+        return plan

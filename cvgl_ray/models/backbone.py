@@ -1,0 +1,105 @@
+"""Any timm model as a feature extractor whose output depends on nothing but its inputs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import timm
+import torch
+from timm.layers import DropPath
+from torch import nn
+
+from cvgl_ray.errors import InputError
+from cvgl_ray.models.settings import Size
+
+
+class KeyedDropPath(nn.Module):
+    """Stochastic depth driven by given random numbers, so that a second pass drops the same branches."""
+
+    def __init__(self, probability: float) -> None:
+        super().__init__()
+        self.probability = probability
+        self.chance: torch.Tensor | None = None
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.chance is None:
+            return x
+        scale = (self.chance >= self.probability).to(x.dtype) / (1 - self.probability)
+        # Windowed models fold each image's windows into the batch dimension.
+        return x * scale.repeat_interleave(len(x) // len(scale)).view(-1, *[1] * (x.ndim - 1))
+
+
+class Backbone(nn.Module):
+    """Always in evaluation mode: BatchNorm statistics stay frozen and no layer draws its own random numbers."""
+
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(self, name: str, sizes: set[Size], drop_path: float, pretrained: bool, weights: str | None) -> None:
+        super().__init__()
+        self.net = _create(name, sizes, drop_path, pretrained, weights)
+        for key in ("mean", "std"):
+            self.register_buffer(key, torch.tensor(self.net.pretrained_cfg[key]).view(1, 3, 1, 1))
+        self.drop_paths: list[KeyedDropPath] = []
+        for path, module in list(self.net.named_modules()):
+            if isinstance(module, DropPath):
+                self.drop_paths.append(KeyedDropPath(module.drop_prob))
+                self.net.set_submodule(path, self.drop_paths[-1])
+        self.eval()
+
+    def train(self, mode: bool = True) -> Backbone:
+        return super().train(False)
+
+    def set_chances(self, chances: torch.Tensor | None) -> None:
+        """(B, len(drop_paths)) uniform numbers for the next pass; None switches stochastic depth off."""
+        for column, module in enumerate(self.drop_paths):
+            module.chance = None if chances is None else chances[:, column]
+
+    def forward(self, images: torch.Tensor, pooled: bool) -> torch.Tensor:
+        """(B, 3, H, W) in [0, 1] to the last feature map as (B, N, C), or its average as (B, C)."""
+        features = self.net.forward_features((images - self.mean) / self.std)
+        if pooled and getattr(self.net, "global_pool", None) != "token":
+            return self.net.forward_head(features, pre_logits=True)  # with the norm that follows the pooling
+        if features.ndim == 3:
+            cells = features[:, getattr(self.net, "num_prefix_tokens", 0) :]
+        elif getattr(self.net, "output_fmt", "NCHW") == "NHWC":
+            cells = features.flatten(1, 2)
+        else:
+            cells = features.flatten(2).transpose(1, 2)
+        return cells.mean(1) if pooled else cells
+
+
+def _create(name: str, sizes: set[Size], drop_path: float, pretrained: bool, weights: str | None) -> Any:
+    if not timm.is_model(name):
+        raise InputError(f"model.backbone: timm has no model '{name}'. `timm.list_models()` gives the names.")
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise InputError(f"model.backbone: {error} Known: {', '.join(_tags(name))}.") from error
+    options: dict[str, Any] = {"num_classes": 0}
+    if drop_path:
+        options["drop_path_rate"] = drop_path
+    if config is not None and config.fixed_input_size:
+        options["img_size"] = max(sizes)
+        if len(sizes) > 1:
+            options["dynamic_img_size"] = True
+    if weights:
+        options["pretrained_cfg_overlay"] = {"file": weights}
+    try:
+        return timm.create_model(name, pretrained=pretrained or bool(weights), **options)
+    except TypeError as error:
+        raise InputError(f"model.backbone: '{name}' does not take these sizes or drop_path ({error}).") from error
+    except Exception as error:  # timm passes on whatever its hub client or file reader raised
+        if weights:
+            raise InputError(f"model.weights: {weights} does not load into '{name}': {error}") from error
+        if not pretrained:
+            raise
+        raise InputError(
+            f"The pretrained weights of '{name}' could not be fetched: {str(error).splitlines()[0]}\n"
+            f"Download model.safetensors from https://huggingface.co/timm/{name} and give model.weights=FILE, "
+            "or ask for random weights with model.pretrained=false."
+        ) from error
+
+
+def _tags(name: str) -> list[str]:
+    return timm.list_pretrained(name.partition(".")[0] + ".*")

@@ -1,0 +1,66 @@
+"""The two-view encoder: images in, unit descriptors out."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from cvgl_ray.errors import InputError
+from cvgl_ray.models.backbone import Backbone
+from cvgl_ray.models.heads import Safa, Ssa
+from cvgl_ray.models.settings import Architecture, View
+
+VIEWS: tuple[View, View] = ("query", "reference")
+
+
+class Encoder(nn.Module):
+    """Parts that both views use are stored once, under `shared`; the others under `query` and `reference`."""
+
+    def __init__(self, architecture: Architecture, *, pretrained: bool = False, weights: str | None = None) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.backbones = nn.ModuleDict()
+        self.heads = nn.ModuleDict()
+        for view in VIEWS:
+            if self._backbone_key(view) not in self.backbones:
+                sizes = {architecture.size(other) for other in VIEWS if architecture.shared or other == view}
+                self.backbones[self._backbone_key(view)] = Backbone(
+                    architecture.backbone, sizes, architecture.drop_path, pretrained, weights
+                )
+            if self._head_key(view) not in self.heads:
+                self.heads[self._head_key(view)] = self._new_head(view)
+
+    def backbone(self, view: View) -> Backbone:
+        backbone = self.backbones[self._backbone_key(view)]
+        assert isinstance(backbone, Backbone)
+        return backbone
+
+    def forward(self, images: torch.Tensor, view: View, chances: torch.Tensor | None = None) -> torch.Tensor:
+        """(B, 3, H, W) images in [0, 1] to (B, D) float32. `chances` drives stochastic depth (see `Backbone`)."""
+        backbone = self.backbone(view)
+        backbone.set_chances(chances)
+        features = backbone(images.contiguous(memory_format=torch.channels_last), self.architecture.head == "average")
+        with torch.autocast(images.device.type, enabled=False):
+            return F.normalize(self.heads[self._head_key(view)](features.float()), dim=1)
+
+    def _backbone_key(self, view: View) -> str:
+        return "shared" if self.architecture.shared else view
+
+    def _head_key(self, view: View) -> str:
+        return "shared" if self.architecture.one_head else view
+
+    def _new_head(self, view: View) -> nn.Module:
+        size = self.architecture.size(view)
+        try:
+            with torch.no_grad():
+                _, cells, channels = self.backbone(view)(torch.zeros(1, 3, *size), False).shape
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(f"model.{view}_size: '{self.architecture.backbone}' cannot take {size}: {error}") from None
+        match self.architecture.head:
+            case "safa":
+                return Safa(cells, self.architecture.attention_heads)
+            case "ssa":
+                return Ssa(cells, channels, self.architecture.attention_heads)
+            case "average":
+                return nn.Identity()

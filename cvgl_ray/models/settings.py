@@ -1,0 +1,60 @@
+"""What a recipe says about its encoder."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from cvgl_ray.settings import Settings
+
+View = Literal["query", "reference"]
+Side = Annotated[int, Field(ge=16, le=4096)]
+Size = tuple[Side, Side]
+"""Height and width in pixels."""
+
+
+class Architecture(Settings):
+    """All that is needed to build an encoder for stored weights."""
+
+    backbone: str = "convnext_base.fb_in22k_ft_in1k_384"
+    """Any timm model name."""
+    head: Literal["safa", "ssa", "average"] = "average"
+    """How the feature map becomes one descriptor."""
+    attention_heads: int = Field(8, ge=1)
+    """Of SAFA and SSA; the descriptor has this many times the backbone's channels."""
+    shared: bool = True
+    """One backbone for both views, or one for each."""
+    shared_head: bool | None = None
+    """One head for both views. By default, as the backbone."""
+    query_size: Size = (384, 384)
+    """Photos are squashed to this height and width."""
+    reference_size: Size = (384, 384)
+    """Likewise for overhead images."""
+    drop_path: float = Field(0.0, ge=0, lt=1)
+    """Stochastic depth of the last block."""
+
+    @property
+    def one_head(self) -> bool:
+        return self.shared if self.shared_head is None else self.shared_head
+
+    def size(self, view: View) -> Size:
+        return self.query_size if view == "query" else self.reference_size
+
+    @model_validator(mode="after")
+    def _attention_fits_one_size(self) -> Self:
+        if self.head != "average" and self.one_head and self.query_size != self.reference_size:
+            raise ValueError(f"a {self.head} head fits one image size: make the sizes equal, or set shared_head=false")
+        return self
+
+
+class ModelSettings(Architecture):
+    pretrained: bool = True
+    """Start from the backbone's published weights. False starts from random ones."""
+    weights: str | None = None
+    """A local file of timm weights for the backbone, in place of the download."""
+    start_from: str | None = None
+    """A finished run, or a model folder, whose whole encoder is the starting point."""
+
+    def architecture(self) -> Architecture:
+        return Architecture(**self.model_dump(include=set(Architecture.model_fields)))

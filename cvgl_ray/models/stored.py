@@ -1,0 +1,31 @@
+"""A model folder, as far as it can be read without torch: `model.json` beside `model.safetensors`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cvgl_ray import formats, storage
+from cvgl_ray.errors import InputError
+from cvgl_ray.models.settings import Architecture
+
+RECORD = "model.json"
+WEIGHTS = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    folder: str
+    architecture: Architecture
+    fingerprint: str
+    """Of the weights file."""
+
+
+def find_model(path: str) -> StoredModel:
+    """The model in `path`, which is a model folder or a finished run."""
+    for folder in (path, storage.join(path, "model")):
+        if storage.exists(storage.join(folder, RECORD)):
+            record = formats.read_record(storage.join(folder, RECORD), "model")
+            return StoredModel(folder, Architecture(**record["architecture"]), record["fingerprint"])
+    if storage.exists(storage.join(path, "run.json")):
+        raise InputError(f"The run in {path} has not finished. Run its `cvgl train` command again to resume it.")
+    raise InputError(f"No model in {path}: expected a finished run, or a folder with {RECORD} and {WEIGHTS}.")

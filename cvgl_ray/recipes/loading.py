@@ -1,0 +1,134 @@
+"""From a name or a file, and `key=value` overrides, to a recipe."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from cvgl_ray import storage
+from cvgl_ray.errors import InputError
+from cvgl_ray.recipes.schema import Recipe
+from cvgl_ray.settings import suggest
+
+Overrides = Mapping[str, Any] | Iterable[str]
+"""Dotted keys with their values, or `key=value` strings."""
+
+MAX_BYTES = 1_000_000
+
+_FOLDER = Path(__file__).parent
+_Tree = dict[str, Any]
+
+
+def recipe_names() -> list[str]:
+    """Files that start with an underscore are parts for others to extend."""
+    return sorted(path.stem for path in _FOLDER.glob("[!_]*.yaml"))
+
+
+def load_recipe(recipe: str | Path, overrides: Overrides = ()) -> Recipe:
+    tree = _read(str(recipe), ())
+    try:
+        return Recipe.model_validate(_merge(tree, _override_tree(overrides, tree)))
+    except ValidationError as error:
+        faults = dict.fromkeys(_explain(fault) for fault in error.errors())
+        raise InputError("\n  ".join([f"The recipe {recipe} cannot be used:", *list(faults)[:8]])) from None
+
+
+def _read(recipe: str, children: tuple[str, ...]) -> _Tree:
+    path = _locate(recipe, children[-1] if children else None)
+    if path in children:
+        raise InputError(f"{path} extends itself.")
+    data = storage.read_bytes(path)
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES:,} bytes, so it is no recipe.")
+    tree = _parse(data, path)
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} is no recipe: expected keys such as `model` and `stages`.")
+    tree.setdefault("name", Path(path).stem)
+    parents = tree.pop("extends", None) or []
+    merged: _Tree = {}
+    for parent in parents if isinstance(parents, list) else [parents]:
+        merged = _merge(merged, _read(str(parent), (*children, path)))
+    return _merge(merged, tree)
+
+
+def _locate(recipe: str, child: str | None) -> str:
+    built_in = _FOLDER / f"{recipe}.yaml"
+    if "/" not in recipe and built_in.is_file():
+        return str(built_in)
+    path = storage.absolute(storage.join(posixpath.dirname(child), recipe) if child and "://" not in recipe else recipe)
+    if storage.exists(path) and not storage.is_folder(path):
+        return path
+    raise InputError(
+        f"'{recipe}' is neither a recipe nor a file.{suggest(recipe, recipe_names())} `cvgl recipes` lists them."
+    )
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        """YAML parsers keep the last of two equal keys, which would drop settings silently."""
+        keys = [key.value for key, _ in node.value if key.tag != "tag:yaml.org,2002:merge"]
+        for position, key in enumerate(keys):
+            if key in keys[:position]:
+                raise yaml.MarkedYAMLError(problem=f"'{key}' is given twice", problem_mark=node.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: bytes | str, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{where} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _override_tree(overrides: Overrides, recipe: _Tree) -> _Tree:
+    stages = list(recipe["stages"]) if isinstance(recipe.get("stages"), dict) else []
+    tree: _Tree = {}
+    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides):
+        path = key.split(".")
+        if path[0] in stages:
+            path.insert(0, "stages")
+        elif path[0] not in Recipe.model_fields:
+            known = [*stages, *Recipe.model_fields]
+            raise InputError(f"{key}: the recipe has no '{path[0]}'.{suggest(path[0], known)} It has {', '.join(known)}.")
+        elif path[0] == "stages" and len(path) == 2 and value is None and path[1] not in stages:
+            raise InputError(f"{key}: the recipe has no such stage.{suggest(path[1], stages)}")
+        value = str(value) if isinstance(value, Path) else value
+        for part in reversed(path):
+            value = {part: value}
+        tree = _merge(tree, value)
+    return tree
+
+
+def _split(override: str) -> tuple[str, Any]:
+    key, equals, value = override.partition("=")
+    if not equals or not value.strip():
+        raise InputError(f"'{override}' is no override. Write key=value, as in self_train.epochs=20.")
+    return key.strip(), _parse(value, override)
+
+
+def _merge(base: _Tree, changes: _Tree) -> _Tree:
+    """Mappings merge key by key, but another selector, or another kind of stage, starts from its own defaults."""
+    merged = dict(base)
+    for key, value in changes.items():
+        old = merged.get(key)
+        tag = "name" if key == "selector" else "kind"
+        same = isinstance(old, dict) and isinstance(value, dict) and old.get(tag, value.get(tag)) == value.get(tag, old.get(tag))
+        merged[key] = _merge(merged[key], value) if same else value
+    return merged
+
+
+def _explain(fault: Any) -> str:
+    path = [str(part) for part in fault["loc"]]
+    if path[:1] == ["stages"] and len(path) > 1:
+        path = [path[1], *path[3:]]  # pydantic puts the stage's kind after its name
+    message = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "unknown_key":
+        path.append(fault["ctx"]["key"])
+    elif not isinstance(fault["input"], dict):
+        message += f" (got {fault['input']!r})"
+    return f"{'.'.join(path)}: {message}" if path else message

@@ -1,0 +1,59 @@
+"""Where things lie in a run's folder, and reading them back. docs/formats.md describes each file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from cvgl_ray import formats, storage
+from cvgl_ray.errors import InputError
+from cvgl_ray.recipes.schema import INITIAL, Recipe
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: str
+
+    def file(self, *parts: str) -> str:
+        return storage.join(self.path, *parts)
+
+    @property
+    def started(self) -> bool:
+        return storage.exists(self.file("run.json"))
+
+    def record(self) -> dict[str, Any]:
+        if not self.started:
+            raise InputError(f"{self.path} is not a run: it has no run.json.")
+        return formats.read_record(self.file("run.json"), "run")
+
+    def recipe(self) -> Recipe:
+        return Recipe.model_validate(self.record()["recipe"])
+
+    def stage(self, name: str) -> str:
+        return self.file("stages", name)
+
+    def finished(self, name: str) -> bool:
+        return storage.exists(self.file("stages", name, "stage.json"))
+
+    def commit_stage(self, name: str, key: str) -> None:
+        formats.write_record(self.file("stages", name, "stage.json"), "stage", {"key": key})
+
+    def history(self, name: str) -> list[dict[str, Any]]:
+        """The metrics of each epoch so far."""
+        path = self.file("stages", name, "history.json")
+        return storage.read_json(path) if storage.exists(path) else []
+
+    def score_file(self, name: str) -> str:
+        return self.file("scores", f"{name}.json")
+
+    def score(self, name: str, test_key: str | None) -> dict[str, Any] | None:
+        """The score of the model after a stage, if it has been measured on that test."""
+        if not storage.exists(self.score_file(name)):
+            return None
+        score = formats.read_record(self.score_file(name), "score")
+        return score if score["test"] == test_key else None
+
+    def scores(self) -> dict[str, dict[str, Any]]:
+        """By stage, starting with the untrained model. Empty if the run was given nothing to score on."""
+        test_key, names = self.record()["test"], [INITIAL, *self.recipe().encoder_stages]
+        return {name: score for name in names if (score := self.score(name, test_key))}

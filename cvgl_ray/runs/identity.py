@@ -1,0 +1,79 @@
+"""What makes a run, or a stage, the same as another: settings and content, never paths, workers or speed."""
+
+from __future__ import annotations
+
+from dataclasses import astuple
+from typing import Any
+
+from cvgl_ray import formats, storage
+from cvgl_ray.errors import InputError
+from cvgl_ray.models.stored import find_model
+from cvgl_ray.recipes.schema import INITIAL, Recipe
+from cvgl_ray.runs.job import Material
+
+Identity = dict[str, Any]
+
+
+def identity_of(recipe: Recipe, material: Material) -> Identity:
+    """The recipe with each path replaced by a hash of what it holds, and hashes of the data."""
+    tree = recipe.as_dict()
+    model, stages = tree["model"], tree["stages"]
+    if model["start_from"]:
+        model["start_from"] = find_model(storage.absolute(model["start_from"])).fingerprint
+    if model["weights"]:
+        path = storage.absolute(model["weights"])
+        if storage.is_s3(path) or not storage.exists(path) or storage.is_folder(path):
+            raise InputError(f"model.weights: there is no local file {path}.")
+        model["weights"] = formats.digest(storage.read_bytes(path))
+    for name, fakes in material.fakes.items():
+        stages[name]["fakes"] = formats.digest(fakes.digests)
+    for name, pairs in material.trusted.items():
+        positions = material.reference_positions_m
+        stages[name]["true pairs"] = f"{len(pairs)} with hash {formats.digest(pairs.tolist())}"
+        stages[name]["positions"] = None if positions is None else formats.digest(positions.round(2).tolist())
+    for stage in stages.values():
+        if stage["kind"] == "projection" and not stage["elevation_deg"] and material.panorama:
+            stage["elevation_deg"] = list(astuple(material.panorama))
+    data = {
+        view: f"{len(images)} images with hash {formats.digest(images.digests)}"
+        for view, images in (("queries", material.queries), ("references", material.references))
+    }
+    common = {"seed": recipe.seed, "precision": recipe.precision}
+    return {**common, "model": model, "order of stages": list(stages), "stages": stages, **data}
+
+
+def stage_keys(identity: Identity) -> dict[str, str]:
+    """Each stage's key covers its settings and only those inputs that it reads, so that more runs can share it."""
+    queries, references = identity["queries"], identity["references"]
+    numerics = [identity["seed"], identity["precision"]]
+    keys = {INITIAL: formats.digest([identity["model"], identity["seed"]])}
+    model, fakes = keys[INITIAL], None
+    for name, stage in identity["stages"].items():
+        inputs = {
+            "projection": [queries],
+            "cyclegan": [numerics, fakes, references],
+            "simulated_views": [numerics, model, references],
+            "ground_fake": [numerics, model, queries, fakes],
+        }.get(stage["kind"], [numerics, model, queries, references])
+        keys[name] = formats.digest([formats.VERSION, name, stage, inputs])
+        if stage["kind"] in ("projection", "cyclegan"):
+            fakes = keys[name]
+        else:
+            model = keys[name]
+    return keys
+
+
+def differences(stored: Identity, given: Identity) -> list[str]:
+    old, new = _flatten(stored), _flatten(given)
+    return [
+        f"{key.removeprefix('stages.')}: was {old.get(key, 'absent')}, now {new.get(key, 'absent')}"
+        for key in old | new
+        if old.get(key) != new.get(key)
+    ]
+
+
+def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in tree.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat

@@ -1,0 +1,74 @@
+"""From a training split to what a recipe may learn from. Truth passes only where a stage asks for it."""
+
+from __future__ import annotations
+
+import math
+import posixpath
+
+import numpy as np
+
+from cvgl_ray import randomness, storage
+from cvgl_ray.data.dataset import Collection, Panorama
+from cvgl_ray.data.folders import read_folders
+from cvgl_ray.data.images import Images
+from cvgl_ray.data.survey import Prepared, describe_faults, survey
+from cvgl_ray.data.wording import some
+from cvgl_ray.errors import InputError
+from cvgl_ray.geo.distance import cartesian_m
+from cvgl_ray.recipes.schema import Recipe
+from cvgl_ray.runs.job import Material
+from cvgl_ray.training.settings import GroundFake, Pairs, SimulatedViews
+
+
+def gather_material(recipe: Recipe, prepared: Prepared, panorama: Panorama | None) -> Material:
+    split = prepared.split
+    if len(set(prepared.reference_digests)) < 2:
+        raise InputError("Training needs at least two different references.")
+    fakes, trusted = {}, {}
+    for name, stage in recipe.stages.items():
+        if len(split.queries) < 2 and not isinstance(stage, SimulatedViews):
+            raise InputError(f"The stage {name} needs two or more photos. Give --queries DIR, or leave it out: {name}=null.")
+        if isinstance(stage, GroundFake) and stage.fakes:
+            fakes[name] = _ready_made(stage.fakes, split.queries, name)
+        if isinstance(stage, Pairs) and stage.told_share:
+            trusted[name] = _share_of(split.pairs, stage.told_share, recipe.seed, name)
+    positions = split.references.positions
+    located = bool(trusted) and positions is not None and bool(np.isfinite(positions).all())
+    return Material(
+        Images(split.queries.paths, prepared.query_digests),
+        Images(split.references.paths, prepared.reference_digests),
+        panorama,
+        fakes,
+        trusted,
+        cartesian_m(positions, split.references.planar) if located and positions is not None else None,
+    )
+
+
+def _share_of(pairs: np.ndarray | None, share: float, seed: int, stage: str) -> np.ndarray:
+    """A larger share holds all of a smaller one."""
+    if pairs is None:
+        raise InputError(f"The stage {stage} trains on true pairs, and the data has none. Give --pairs FILE.csv.")
+    count = math.floor(share * len(pairs) + 1e-9)
+    if not count:
+        raise InputError(f"{stage}.trusted_share={share:g} of {len(pairs):,} true pairs is less than one pair.")
+    return pairs[np.sort(randomness.generator(seed, "trusted").permutation(len(pairs))[:count])]
+
+
+def _ready_made(folder: str, queries: Collection, stage: str) -> Images:
+    """A panorama's fake has its path, or only its file name, with any extension."""
+    if not storage.is_folder(storage.absolute(folder)):
+        raise InputError(f"{stage}.fakes: there is no folder {folder}.")
+    train = read_folders(None, [storage.absolute(folder)], None, None, None).train
+    assert train is not None
+    ids = {posixpath.splitext(name)[0]: i for i, name in enumerate(train.references.names)}
+    stems = [posixpath.splitext(name)[0] for name in queries.names]
+    chosen = [ids.get(stem, ids.get(posixpath.basename(stem), -1)) for stem in stems]
+    if missing := [name for name, i in zip(queries.names, chosen, strict=True) if i < 0]:
+        raise InputError(f"{stage}.fakes: {folder} has no image named like {some(missing)}.")
+    if len(set(chosen)) < len(chosen):
+        raise InputError(f"{stage}.fakes: some panoramas share a file name, so {folder} needs their subfolders too.")
+    fakes = train.references.take(chosen)
+    found = survey(fakes)
+    if found.broken:
+        raise InputError(f"{stage}.fakes: {some(describe_faults(fakes, found), 5, '; ')}")
+    return Images(fakes.paths, found.digests)

@@ -1,0 +1,90 @@
+"""A worker's way through a run: each unfinished stage in turn, and a score after each."""
+
+from __future__ import annotations
+
+import functools
+import gc
+
+import numpy as np
+
+from cvgl_ray import collectives, storage
+from cvgl_ray.data.images import Images
+from cvgl_ray.models.stored import find_model
+from cvgl_ray.models.weights import load_weights
+from cvgl_ray.recipes.schema import INITIAL
+from cvgl_ray.runs.job import Job
+from cvgl_ray.runs.scoring import summarize, take_exam, write_scores
+from cvgl_ray.runs.worker import Worker
+from cvgl_ray.training import fakes
+from cvgl_ray.training.engine import Engine
+from cvgl_ray.training.loop import run_stage
+from cvgl_ray.training.settings import Contrastive
+from cvgl_ray.training.stage import Context
+from cvgl_ray.training.stages import STAGES
+
+
+def run_job(worker: Worker, job: Job) -> None:
+    run, recipe, material = job.run, job.recipe, job.material
+    digests = {*material.queries.digests, *material.references.digests, *(job.exam.digests if job.exam else ())}
+    epochs = sum(s.epochs for name, s in recipe.stages.items() if isinstance(s, Contrastive) and not run.finished(name))
+    images = epochs * (len(material.queries) + len(material.references)) // collectives.world_size()
+    engine = worker.engine(find_model(run.stage(INITIAL)), recipe.precision, recipe.speed, digests, images)
+
+    _score(worker, job, engine, INITIAL)
+    made: Images | None = None
+    for name, settings in recipe.stages.items():
+        if not run.finished(name):
+            _train(worker, job, engine, name, material.fakes.get(name, made))
+        elif isinstance(settings, Contrastive):
+            load_weights(engine.encoder, find_model(run.stage(name)))
+        if isinstance(settings, Contrastive):
+            _score(worker, job, engine, name)
+        else:
+            made = fakes.read_table(run.stage(name))
+
+
+def _train(worker: Worker, job: Job, engine: Engine, name: str, made: Images | None) -> None:
+    recipe, material, settings = job.recipe, job.material, job.recipe.stages[name]
+    context = Context(
+        name=name,
+        folder=job.run.stage(name),
+        seed=recipe.seed,
+        engine=engine,
+        queries=material.queries,
+        references=material.references,
+        fakes=made,
+        panorama=material.panorama,
+        trusted=material.trusted.get(name, np.empty((0, 2), np.int64)),
+        reference_positions_m=material.reference_positions_m if name in material.trusted else None,
+        recipe=recipe.as_dict(),
+        speed=recipe.speed,
+        memory_bytes=worker.memory_bytes,
+        progress=functools.partial(worker.progress, name),
+    )
+
+    def observe(epoch: int) -> dict[str, float]:
+        due = recipe.evaluate_every and (epoch + 1) % recipe.evaluate_every == 0
+        if not (job.exam and due and isinstance(settings, Contrastive)):
+            return {}
+        scores, _ = take_exam(engine, job.exam, lambda done: None, headline_only=True)
+        return {f"test/{metric}": value for metric, value in scores[0].summary["metrics"].items()}
+
+    run_stage(STAGES[settings.kind](context, settings), observe)
+    gc.collect()  # frees the optimiser, and takes the stage's DDP hooks off the encoder
+    collectives.barrier()
+    if collectives.rank() == 0:
+        job.run.commit_stage(name, job.keys[name])
+        storage.remove(storage.join(context.folder, "checkpoints"))
+    collectives.barrier()
+    worker.progress(name, "done", 1.0)
+
+
+def _score(worker: Worker, job: Job, engine: Engine, name: str) -> None:
+    if not job.exam or job.run.score(name, job.exam.key):
+        return
+    scores, picture = take_exam(engine, job.exam, functools.partial(worker.progress, f"score {name}", "embedding"))
+    if collectives.rank() == 0:
+        storage.write_table(job.run.file("scores", f"{name}.pca.parquet"), picture)
+        summary = summarize(job.exam, scores, find_model(job.run.stage(name)).fingerprint)
+        write_scores(job.run.score_file(name), summary, scores)
+    worker.progress(f"score {name}", f"R@1 {scores[0].summary['metrics']['recall@1']:.1f}", 1.0)

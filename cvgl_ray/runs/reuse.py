@@ -1,0 +1,47 @@
+"""Finished stages, found again by their keys.
+
+`$CVGL_STORAGE/.stages/<key>.json` only points to a stage inside some run. Reuse copies it, so each run stays whole
+by itself and any run may be deleted.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+from cvgl_ray import formats, storage
+from cvgl_ray.errors import InputError
+from cvgl_ray.runs.folder import RunFolder
+
+
+def offer(run: RunFolder, keys: dict[str, str]) -> None:
+    for name, key in keys.items():
+        if run.finished(name):
+            with contextlib.suppress(OSError):  # a read-only home costs only time
+                storage.write_json(_pointer(key), {"folder": run.stage(name)})
+
+
+def fetch(run: RunFolder, name: str, key: str) -> str | None:
+    """Copy the stage with this key into `run`, and say where it was. None if no run has it any more."""
+    try:
+        source = storage.read_json(_pointer(key))["folder"]
+        if formats.read_record(storage.join(source, "stage.json"), "stage")["key"] != key:
+            return None
+        files = [file.name for file in storage.list_files(source)]
+        copy_files(source, run.stage(name), [f for f in files if f != "stage.json" and not f.startswith("checkpoints/")])
+    except (OSError, InputError):
+        return None
+    run.commit_stage(name, key)
+    return source
+
+
+def copy_files(source: str, target: str, names: list[str]) -> None:
+    def copy(name: str) -> None:
+        storage.write_bytes(storage.join(target, name), storage.read_bytes(storage.join(source, name)))
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(copy, names))
+
+
+def _pointer(key: str) -> str:
+    return storage.join(storage.home(), ".stages", f"{key}.json")

@@ -1,0 +1,95 @@
+"""A model on a data set's test splits: the one evaluator, used during training and by `evaluate`."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from cvgl_ray import collectives, formats, storage
+from cvgl_ray.data.images import Images
+from cvgl_ray.evaluation.result import Score
+from cvgl_ray.evaluation.scoring import score
+from cvgl_ray.models.settings import View
+from cvgl_ray.models.stored import StoredModel
+from cvgl_ray.recipes.schema import Precision
+from cvgl_ray.runs.job import Exam
+from cvgl_ray.runs.worker import Worker
+from cvgl_ray.training.engine import Engine
+from cvgl_ray.training.settings import Speed
+
+_PICTURED = 1000  # pairs whose descriptors are kept in two dimensions, for the report
+
+
+def take_exam(
+    engine: Engine, exam: Exam, progress: Callable[[float], None], *, headline_only: bool = False
+) -> tuple[list[Score], pa.Table]:
+    """The score on each split, and a two-dimensional picture of the first one's descriptors."""
+    splits = exam.splits[:1] if headline_only else exam.splits
+    total, done = sum(len(queries) + len(references) for _, queries, references in splits), 0
+
+    def embed(images: Images, view: View) -> torch.Tensor:
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            progress(min(done / total, 1))
+
+        return engine.embed_shard(images, view, advance=advance)
+
+    scores, picture = [], None
+    for split, query_images, reference_images in splits:
+        queries = embed(query_images, "reference" if split.reverse else "query")
+        references = embed(reference_images, "query" if split.reverse else "reference")
+        references = collectives.gather_rows(references, len(reference_images))
+        scores.append(score(queries, references, split))
+        if picture is None:
+            picture = _picture(queries, references, split)
+    return scores, picture
+
+
+def summarize(exam: Exam, scores: list[Score], fingerprint: str) -> dict[str, Any]:
+    return {
+        **scores[0].summary,
+        "dataset": exam.dataset,
+        "subset": exam.subset,
+        "other_splits": [other.summary for other in scores[1:]],
+        "model": fingerprint,
+        "test": exam.key,
+    }
+
+
+def write_scores(path: str, summary: dict[str, Any], scores: list[Score]) -> None:
+    """`path` is a JSON file, and each split's predictions go beside it."""
+    stem = posixpath.splitext(path)[0]
+    for number, result in enumerate(scores):
+        split = f".{result.summary['split']}" if number else ""
+        storage.write_table(f"{stem}{split}.predictions.parquet", result.predictions)
+    formats.write_record(path, "score", summary)
+
+
+def evaluate_model(worker: Worker, model: StoredModel, precision: Precision, exam: Exam, out: str) -> dict[str, Any]:
+    images = sum(len(queries) + len(references) for _, queries, references in exam.splits)
+    engine = worker.engine(model, precision, Speed(), exam.digests, images // collectives.world_size())
+    scores, _ = take_exam(engine, exam, lambda done: worker.progress("evaluate", "embedding", done))
+    summary = summarize(exam, scores, model.fingerprint)
+    if collectives.rank() == 0:
+        write_scores(out, summary, scores)
+    return summary
+
+
+def _picture(local_queries: torch.Tensor, references: torch.Tensor, split: Any) -> pa.Table:
+    """The first two principal components of some true pairs' descriptors, both views together."""
+    pairs = torch.as_tensor(split.pairs[:: len(split.pairs) // _PICTURED + 1])
+    pairs = pairs[pairs[:, 0].argsort(stable=True)]
+    mine = collectives.shard(len(split.queries))
+    rows = pairs[(pairs[:, 0] >= mine.start) & (pairs[:, 0] < mine.stop), 0] - mine.start
+    points = torch.cat([*collectives.gather_objects(local_queries[rows].cpu()), references[pairs[:, 1]].cpu()])
+    points = points - points.mean(0)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        axes = torch.pca_lowrank(points, q=min(8, *points.shape), center=False, niter=4)[2]
+    x, y = (points @ axes[:, :2]).T.numpy()
+    return pa.table({"view": ["query"] * len(pairs) + ["reference"] * len(pairs), "x": x, "y": y})

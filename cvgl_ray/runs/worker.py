@@ -1,0 +1,51 @@
+"""What one worker has to work with, wherever it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import psutil
+import torch
+
+from cvgl_ray import hardware
+from cvgl_ray.data.cache import ImageCache
+from cvgl_ray.data.feed import Decoder, Feed, decode_on_threads
+from cvgl_ray.models.stored import StoredModel
+from cvgl_ray.models.weights import load_encoder
+from cvgl_ray.recipes.schema import Precision
+from cvgl_ray.training.engine import Engine
+from cvgl_ray.training.settings import Speed
+
+# Compiling ConvNeXt-Base takes about two minutes and saves about a third of the time, which this much work repays.
+_PIXELS_WORTH_COMPILING = 200_000 * 384 * 384
+
+
+@dataclass(frozen=True)
+class Worker:
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    on_this_node: int = 1
+    """How many workers share the machine."""
+    decoder: Decoder = decode_on_threads
+    progress: Callable[[str, str, float], None] = lambda task, activity, done: None
+    """Told a task's name, what it is doing, and the share of it that is done."""
+
+    @property
+    def memory_bytes(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return psutil.virtual_memory().total // (2 * self.on_this_node)
+
+    def engine(self, model: StoredModel, precision: Precision, speed: Speed, digests: set[str], images: int) -> Engine:
+        """`digests` are the images that will be read, and `images` about how many this worker will encode."""
+        cache = ImageCache(int(speed.cache_gb * 1e9), digests, self.on_this_node) if speed.cache_gb else None
+        dtype = hardware.fast_dtype(self.device) if precision == "auto" else torch.float32
+        height, width = model.architecture.query_size
+        repays = self.device.type == "cuda" and images * height * width >= _PIXELS_WORTH_COMPILING
+        return Engine(
+            load_encoder(model),
+            Feed(self.device, cache, self.decoder),
+            dtype,
+            embed_batch=speed.embed_batch,
+            compile=repays if speed.compile is None else speed.compile,
+        )

@@ -1,0 +1,83 @@
+"""An encoder set up for a device: the one place where descriptors are computed, for training or not."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+
+from cvgl_ray import collectives
+from cvgl_ray.data.augment.apply import to_float
+from cvgl_ray.data.feed import Feed
+from cvgl_ray.data.images import Images
+from cvgl_ray.models.encoder import Encoder
+from cvgl_ray.models.settings import View
+
+Prepare = Callable[[torch.Tensor, np.ndarray], torch.Tensor]
+"""From a batch's uint8 pixels and ids to float images."""
+
+
+class Engine:
+    def __init__(
+        self, encoder: Encoder, feed: Feed, dtype: torch.dtype, *, embed_batch: int | None = None, compile: bool = False
+    ) -> None:
+        self.feed, self.device, self.dtype, self.embed_batch = feed, feed.device, dtype, embed_batch
+        self.encoder = encoder.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.compiled = compile
+        if compile:
+            for backbone in encoder.backbones.values():
+                backbone.compile()
+
+    def encode(self, images: torch.Tensor, view: View, chances: torch.Tensor | None = None) -> torch.Tensor:
+        with self.autocast():
+            return self.encoder(images, view, chances)
+
+    def autocast(self) -> contextlib.AbstractContextManager:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def embed_shard(
+        self,
+        images: Images,
+        view: View,
+        ids: np.ndarray | None = None,
+        prepare: Prepare | None = None,
+        advance: Callable[[int], None] = lambda count: None,
+    ) -> torch.Tensor:
+        """(n, D) descriptors of this worker's shard of `ids`, by default of all the images."""
+        ids = np.arange(len(images)) if ids is None else ids
+        mine = ids[collectives.shard(len(ids))]
+        # A worker with no share still embeds one image, to learn the descriptor's length.
+        batches = self._batches(mine if len(mine) else ids[:1], view)
+        descriptors, done = None, 0
+        with torch.no_grad(), self.autocast():  # one autocast scope, so the weights are cast once
+            for batch, pixels in zip(batches, self.pixels(images, view, batches), strict=True):
+                part = self._padded(prepare(pixels, batch) if prepare else to_float(pixels), view)
+                if descriptors is None:
+                    descriptors = part.new_empty((max(len(mine), 1), part.shape[1]))
+                descriptors[done : done + len(batch)] = part
+                done += len(batch)
+                advance(len(batch) * collectives.world_size())
+        assert descriptors is not None
+        return descriptors[: len(mine)]
+
+    def pixels(self, images: Images, view: View, batches: list[np.ndarray]) -> Iterator[torch.Tensor]:
+        return self.feed.stream(images, self.encoder.architecture.size(view), batches)
+
+    def _batch_size(self, view: View) -> int:
+        """On a CPU, few enough images for the activations to stay near the cache; on a GPU, enough to fill it."""
+        height, width = self.encoder.architecture.size(view)
+        pixels = 128 * 384 * 384 if self.device.type == "cuda" else 64 * 96 * 96
+        return self.embed_batch or int(np.clip(pixels // (height * width), 1, 1024))
+
+    def _batches(self, ids: np.ndarray, view: View) -> list[np.ndarray]:
+        size = self._batch_size(view)
+        return [ids[start : start + size] for start in range(0, len(ids), size)]
+
+    def _padded(self, images: torch.Tensor, view: View) -> torch.Tensor:
+        """Compiled code is specialised on the batch size, so a short batch is filled up."""
+        count, missing = len(images), self._batch_size(view) - len(images)
+        if self.compiled and missing:
+            images = torch.cat([images, images.new_zeros((missing, *images.shape[1:]))])
+        return self.encoder(images, view)[:count]

@@ -1,0 +1,42 @@
+"""Each epoch's pairs on disk, frozen before training on them, so that truth can be joined to them afterwards."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+
+from cvgl_ray import storage
+from cvgl_ray.pairs.selector import Selection
+from cvgl_ray.search.result import Neighbors
+
+NEAREST = "nearest"
+"""Every query with its top reference, before any filter."""
+SELECTED = "selected"
+"""The pairs that were trained on."""
+
+
+def path_of(stage_folder: str, epoch: int) -> str:
+    return storage.join(stage_folder, "selections", f"epoch-{epoch:04d}.parquet")
+
+
+def steps_of(selection: Selection) -> dict[str, np.ndarray]:
+    pairs = np.column_stack([selection.queries, selection.references])
+    return selection.funnel | {SELECTED: pairs if selection.labelled is None else pairs[selection.labelled]}
+
+
+def write(stage_folder: str, epoch: int, selection: Selection, nearest: Neighbors | None) -> None:
+    steps = steps_of(selection)
+    if nearest is not None:
+        steps = {NEAREST: np.column_stack([np.arange(len(nearest.ids)), nearest.ids[:, 0]])} | steps
+    rows = np.concatenate(list(steps.values())).astype(np.int32)
+    step_of_row = np.repeat(np.arange(len(steps), dtype=np.int32), [len(pairs) for pairs in steps.values()])
+    step = pa.DictionaryArray.from_arrays(step_of_row, list(steps))
+    storage.write_table(path_of(stage_folder, epoch), pa.table({"step": step, "query": rows[:, 0], "reference": rows[:, 1]}))
+
+
+def read(stage_folder: str, epoch: int) -> dict[str, np.ndarray]:
+    """The (n, 2) query and reference ids after each step that left any, in order."""
+    table = storage.read_table(path_of(stage_folder, epoch))
+    names = table["step"].cast(pa.string()).to_numpy()
+    rows = np.column_stack([table["query"].to_numpy(), table["reference"].to_numpy()]).astype(np.int64)
+    return {name: rows[names == name] for name in dict.fromkeys(names)}

@@ -1,0 +1,159 @@
+"""What a recipe says about each kind of stage, and about speed. Nothing here imports torch."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, SerializeAsAny, field_validator, model_validator
+
+from cvgl_ray.data.augment.settings import Augmentation, Color, PairAugmentation
+from cvgl_ray.models.settings import Side, Size
+from cvgl_ray.pairs.registry import selector_class
+from cvgl_ray.pairs.selector import Selector
+from cvgl_ray.settings import Probability, Settings
+from cvgl_ray.training.plans import Batches
+
+
+class Speed(Settings):
+    """These change how long a run takes and how much memory it needs, and are no part of its identity."""
+
+    micro_batch: int | None = Field(None, ge=1)
+    """Images of each view that a worker backpropagates at once. By default, as many as its memory holds."""
+    embed_batch: int | None = Field(None, ge=1)
+    """Images that a worker embeds at once. By default, chosen from the device and the image size."""
+    compile: bool | None = None
+    """Use `torch.compile`. By default, on CUDA when the run is long enough to repay it."""
+    cache_gb: float = Field(64, ge=0)
+    """Disk for decoded images on each node."""
+
+
+class Schedule(Settings):
+    """A stage's length and learning rate."""
+
+    epochs: int = Field(ge=1)
+    batches: Batches = Batches()
+    lr: float = Field(1e-4, gt=0)
+    lr_schedule: Literal["cosine", "cosine_by_epoch", "constant", "flat_then_linear"] = "cosine"
+    """`cosine` falls every step, `cosine_by_epoch` once an epoch; `flat_then_linear` falls over the second half."""
+    warmup_epochs: float = Field(0, ge=0)
+    """Of linear rise, before the schedule starts."""
+
+
+class Contrastive(Schedule):
+    """A stage that trains the encoder with symmetric InfoNCE and AdamW."""
+
+    weight_decay: float = Field(0.01, ge=0)
+    clip_value: float | None = Field(None, gt=0)
+    """Largest absolute value of a gradient element."""
+    temperature: float = Field(0.07, gt=0)
+    """The first value of the learned temperature."""
+    label_smoothing: Probability = 0.1
+    frozen: tuple[str, ...] = ()
+    """Backbone parameters that this stage leaves as they are, as patterns over timm's names: `stem.*`."""
+
+
+class SimulatedViews(Contrastive):
+    """Cold start for overhead photos: each reference is matched to a simulated photo of itself."""
+
+    kind: Literal["simulated_views"] = "simulated_views"
+    source_size: Size | None = None
+    """The references' size before a view is cut from them. By default twice the model's query size."""
+    augment: PairAugmentation = PairAugmentation()
+    """`query` is the simulation."""
+
+
+class Projection(Settings):
+    """Each panorama laid flat on the ground and seen from above."""
+
+    kind: Literal["projection"] = "projection"
+    size: Side = 360
+    """Side of the result."""
+    fov_deg: float = Field(170, gt=0, lt=180)
+    """The angle under which the camera sees the result's width."""
+    panorama_size: Size = (512, 1024)
+    """The panoramas' size when they are sampled."""
+    elevation_deg: tuple[float, float] | None = None
+    """Of a panorama's top and bottom edges. By default the benchmark's, or the whole sphere."""
+
+
+class CycleGan(Schedule):
+    """Gives the projections the look of the references, having seen the two unpaired."""
+
+    kind: Literal["cyclegan"] = "cyclegan"
+    epochs: int = Field(20, ge=1)
+    batches: Batches = Batches(size=1)
+    """A batch is raised to one image a worker."""
+    lr: float = Field(2e-4, gt=0)
+    lr_schedule: Literal["cosine", "cosine_by_epoch", "constant", "flat_then_linear"] = "flat_then_linear"
+    load_size: Side = 360
+    """Images are resized to this side for training,"""
+    crop_size: int = Field(320, ge=32, multiple_of=4)
+    """and cropped to this one."""
+    output_size: int | None = Field(None, ge=32, multiple_of=4)
+    """Side of the fakes. By default `crop_size`."""
+    channels: int = Field(64, ge=1)
+    """Of the first layer of each network."""
+    blocks: int = Field(9, ge=0)
+    """Residual blocks in a generator."""
+    cycle_weight: float = Field(10, ge=0)
+    identity_weight: float = Field(5, ge=0)
+    pool: int = Field(50, ge=0)
+    """Earlier fakes kept for the discriminators."""
+
+    @model_validator(mode="after")
+    def _crop_fits(self) -> Self:
+        if self.crop_size > self.load_size:
+            raise ValueError("crop_size is larger than load_size")
+        return self
+
+
+class IntraView(Contrastive):
+    """Within each view, two augmentations of an image are matched to each other."""
+
+    kind: Literal["intra_view"] = "intra_view"
+    first: PairAugmentation = PairAugmentation()
+    second: PairAugmentation = PairAugmentation()
+
+
+class GroundFake(Contrastive):
+    """Each panorama is matched to the fake overhead image made from it."""
+
+    kind: Literal["ground_fake"] = "ground_fake"
+    label_smoothing: Probability = 0.3
+    min_weight: Probability = 0.8
+    """gamma of PPLR's eq. 2, with delta = 1 - gamma: the weight of a batch's worst pair."""
+    fakes: str | None = None
+    """A folder of ready-made fakes, named as the panoramas. It replaces the projection and CycleGAN stages."""
+    augment: PairAugmentation = PairAugmentation()
+
+
+class Pairs(Contrastive):
+    """Each epoch a selector pairs real photos with real references, and the encoder trains on those pairs."""
+
+    kind: Literal["pairs"] = "pairs"
+    selector: SerializeAsAny[Selector]
+    min_weight: Probability = 0.9
+    """The weight of a batch's smallest margin, for selectors that give margins (PPLR's eq. 9)."""
+    trusted_share: Probability = 0.0
+    """The share of the true pairs that training is told. The `labelled` selector is told all unless this is set."""
+    anchor_only_epochs: int = Field(0, ge=0)
+    """Epochs at the start that use the trusted pairs alone."""
+    augment: PairAugmentation = PairAugmentation()
+    mild: Augmentation = Augmentation(color=Color(brightness=0.1, contrast=0.1), noise=0.01)
+    """Applied to queries when a selector tests the stability of their matches (PPLR's eq. 8)."""
+
+    @property
+    def told_share(self) -> float:
+        return self.trusted_share or float(self.selector.supervised)
+
+    @field_validator("selector", mode="before")
+    @classmethod
+    def _by_name(cls, value: Any) -> Any:
+        if isinstance(value, dict) and isinstance(value.get("name"), str):
+            return selector_class(value["name"]).model_validate(value)
+        return value
+
+
+StageSettings = Annotated[
+    SimulatedViews | Projection | CycleGan | IntraView | GroundFake | Pairs, Field(discriminator="kind")
+]

@@ -1,0 +1,115 @@
+"""What the loop asks of a stage, and what it gives one to work with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from cvgl_ray import collectives, randomness
+from cvgl_ray.data.dataset import Panorama
+from cvgl_ray.data.images import Images
+from cvgl_ray.models.settings import Size
+from cvgl_ray.randomness import Draws
+from cvgl_ray.training.engine import Engine
+from cvgl_ray.training.settings import Schedule, Speed
+
+
+@dataclass(eq=False)
+class Context:
+    """All that a stage can see. There is no truth in it but the pairs that its settings ask for."""
+
+    name: str
+    folder: str
+    """Where the stage writes."""
+    seed: int
+    engine: Engine
+    queries: Images
+    references: Images
+    fakes: Images | None = None
+    """Overhead images made from the queries by an earlier stage, in the queries' order."""
+    panorama: Panorama | None = None
+    trusted: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
+    reference_positions_m: np.ndarray | None = None
+    recipe: dict[str, Any] = field(default_factory=dict)
+    """Stored with a model, to say what made it."""
+    speed: Speed = field(default_factory=Speed)
+    memory_bytes: int = 2**32
+    """Of the device, or this worker's share of the machine's."""
+    progress: Callable[[str, float], None] = lambda activity, done: None
+    """Told what the stage is doing and the share of the stage that is done."""
+
+    def rng(self, *key: int | str) -> np.random.Generator:
+        return randomness.generator(self.seed, self.name, *key)
+
+    def draws(self, samples: np.ndarray, *key: int | str) -> Draws:
+        return Draws((self.seed, self.name, *key), samples)
+
+
+class Source(NamedTuple):
+    """One of the image batches that a step takes."""
+
+    images: Images
+    size: Size
+    batches: Sequence[np.ndarray]
+    """The global batch of ids for every step of the epoch."""
+
+
+@dataclass(eq=False)
+class Epoch:
+    sources: list[Source]
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> int:
+        return len(self.sources[0].batches)
+
+
+class Batch(NamedTuple):
+    step: int
+    size: int
+    """Over all workers."""
+    pixels: list[torch.Tensor]
+    """This worker's shard of each source."""
+    draws: Draws
+    """Keyed by seed, stage, epoch, step and place in the global batch."""
+
+
+class Stage:
+    """A stage with nothing to train has no `schedule`, and does its work in `finish`."""
+
+    schedule: Schedule | None = None
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.modules = nn.ModuleDict()
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.state: dict[str, np.ndarray] = {}
+        """Anything else that must outlive a restart."""
+
+    def plan(self, epoch: int) -> Epoch:
+        raise NotImplementedError
+
+    def step(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """Update the modules, and return named scalars that are the same on every worker."""
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """Write the artifact into the stage's folder."""
+        raise NotImplementedError
+
+    def batches(self, epoch: int, plan: Epoch) -> Iterator[Batch]:
+        sizes = [len(ids) for ids in plan.sources[0].batches]
+        # A worker whose shard is empty takes the first sample as a stand-in.
+        rows = [np.arange(size)[collectives.shard(size)] for size in sizes]
+        rows = [mine if len(mine) else np.zeros(1, np.int64) for mine in rows]
+        streams = [
+            self.context.engine.feed.stream(images, size, [ids[mine] for ids, mine in zip(batches, rows, strict=True)])
+            for images, size, batches in plan.sources
+        ]
+        for step, pixels in enumerate(zip(*streams, strict=True)):
+            yield Batch(step, sizes[step], list(pixels), self.context.draws(rows[step], epoch, step))

@@ -1,0 +1,76 @@
+"""Stages that teach the encoder from pairs it can make itself, before any real pair is guessed."""
+
+from __future__ import annotations
+
+import torch
+
+from cvgl_ray.data.augment.apply import augment_pair
+from cvgl_ray.training.losses import margin_weights, pair_quality
+from cvgl_ray.training.plans import plan_images, plan_unpaired
+from cvgl_ray.training.settings import GroundFake, IntraView, SimulatedViews
+from cvgl_ray.training.stage import Batch, Epoch, Source
+from cvgl_ray.training.stages.contrastive import ContrastiveStage
+
+
+class SimulatedViewsStage(ContrastiveStage):
+    schedule: SimulatedViews
+
+    def plan(self, epoch: int) -> Epoch:
+        references, (height, width) = self.context.references, self.architecture.query_size
+        batches = plan_images(len(references), self.schedule.batches, self.context.rng(epoch))
+        source_size = self.schedule.source_size or (2 * height, 2 * width)
+        return Epoch(
+            [Source(references, source_size, batches), Source(references, self.architecture.reference_size, batches)]
+        )
+
+    def images(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        sources, references = batch.pixels
+        return augment_pair(sources, references, self.schedule.augment, batch.draws, self.architecture.query_size)
+
+
+class IntraViewStage(ContrastiveStage):
+    schedule: IntraView
+
+    def plan(self, epoch: int) -> Epoch:
+        queries, references = self.context.queries, self.context.references
+        query_batches, reference_batches = plan_unpaired(
+            (len(queries), len(references)), self.schedule.batches, self.context.rng(epoch)
+        )
+        return Epoch(
+            [
+                Source(queries, self.architecture.query_size, query_batches),
+                Source(references, self.architecture.reference_size, reference_batches),
+            ]
+        )
+
+    def images(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        queries, references = batch.pixels
+        first = augment_pair(queries, references, self.schedule.first, batch.draws.fork("first"))
+        second = augment_pair(queries, references, self.schedule.second, batch.draws.fork("second"))
+        return torch.stack([first[0], second[0]], 1), torch.stack([first[1], second[1]], 1)
+
+    def loss(self, queries: torch.Tensor, references: torch.Tensor, step: int) -> torch.Tensor:
+        return self.contrast(queries[:, 0] @ queries[:, 1].T) + self.contrast(references[:, 0] @ references[:, 1].T)
+
+
+class GroundFakeStage(ContrastiveStage):
+    schedule: GroundFake
+
+    def plan(self, epoch: int) -> Epoch:
+        queries, fakes = self.context.queries, self.context.fakes
+        assert fakes is not None, "a recipe is checked for a source of fakes"
+        batches = plan_images(len(queries), self.schedule.batches, self.context.rng(epoch))
+        return Epoch(
+            [
+                Source(queries, self.architecture.query_size, batches),
+                Source(fakes, self.architecture.reference_size, batches),
+            ]
+        )
+
+    def images(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        panoramas, fakes = batch.pixels
+        return augment_pair(panoramas, fakes, self.schedule.augment, batch.draws)
+
+    def loss(self, queries: torch.Tensor, references: torch.Tensor, step: int) -> torch.Tensor:
+        similarities = queries[:, 0] @ references[:, 0].T
+        return self.contrast(similarities, margin_weights(pair_quality(similarities), self.schedule.min_weight))

@@ -1,0 +1,62 @@
+"""What all stages that train the encoder have in common."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import nn
+
+from cvgl_ray import collectives
+from cvgl_ray.models.weights import save_encoder
+from cvgl_ray.training.losses import info_nce
+from cvgl_ray.training.settings import Contrastive
+from cvgl_ray.training.stage import Batch, Context, Stage
+from cvgl_ray.training.step import GlobalStep
+
+
+class ContrastiveStage(Stage):
+    """A subclass plans its epochs, turns pixels into images, and may change the loss."""
+
+    schedule: Contrastive
+
+    def __init__(self, context: Context, settings: Contrastive) -> None:
+        super().__init__(context)
+        self.schedule = settings
+        self.architecture = context.engine.encoder.architecture
+        self.global_step = GlobalStep(context.engine, settings.frozen, context.speed.micro_batch, context.memory_bytes)
+        # Outside DDP: each worker computes the whole loss, so the temperature's gradient is already the same on all.
+        self.log_scale = nn.Parameter(torch.tensor(-math.log(settings.temperature), device=context.engine.device))
+        self.modules.update({"encoder": context.engine.encoder, "loss": nn.ParameterList([self.log_scale])})
+        self.parameters = [*self.global_step.parameters, self.log_scale]
+        self.optimizers = [
+            torch.optim.AdamW(self.parameters, settings.lr, weight_decay=settings.weight_decay, fused=True)
+        ]
+
+    def images(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """The augmented (n, 3, H, W) or (n, copies, 3, H, W) images for the query and the reference branch."""
+        raise NotImplementedError
+
+    def loss(self, queries: torch.Tensor, references: torch.Tensor, step: int) -> torch.Tensor:
+        """Of the global batch's (B, copies, D) descriptors."""
+        return self.contrast(queries[:, 0] @ references[:, 0].T)
+
+    def contrast(
+        self, similarities: torch.Tensor, weights: torch.Tensor | None = None, labelled: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return info_nce(similarities * self.log_scale.exp(), self.schedule.label_smoothing, weights, labelled)
+
+    def step(self, batch: Batch) -> dict[str, torch.Tensor]:
+        queries, references = (images if images.ndim == 5 else images[:, None] for images in self.images(batch))
+        loss = self.global_step.backward(
+            queries, references, batch.draws.fork("depth"), batch.size, lambda q, r: self.loss(q, r, batch.step)
+        )
+        if self.schedule.clip_value:
+            nn.utils.clip_grad_value_(self.parameters, self.schedule.clip_value)
+        self.optimizers[0].step()
+        self.optimizers[0].zero_grad()
+        return {"loss": loss, "temperature": self.log_scale.detach().neg().exp()}
+
+    def finish(self) -> None:
+        if collectives.rank() == 0:
+            save_encoder(self.context.engine.encoder, self.context.folder, self.context.recipe)

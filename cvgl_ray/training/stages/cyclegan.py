@@ -1,0 +1,145 @@
+"""Trains CycleGAN between the projections and the references, then turns every projection into a fake."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import nn
+
+from cvgl_ray import collectives, randomness, storage
+from cvgl_ray.data.augment.apply import to_float
+from cvgl_ray.data.augment.geometry import reorient
+from cvgl_ray.models.cyclegan import discriminator, generator
+from cvgl_ray.models.weights import serialize
+from cvgl_ray.randomness import Draws
+from cvgl_ray.training.plans import plan_unpaired
+from cvgl_ray.training.settings import CycleGan
+from cvgl_ray.training.stage import Batch, Context, Epoch, Source, Stage
+from cvgl_ray.training.stages.projection import write_fakes
+from cvgl_ray.training.step import distribute
+
+_DOMAINS = ("projection", "satellite")
+
+
+class _Generators(nn.Module):
+    """`into[d]` makes images of domain d."""
+
+    def __init__(self, settings: CycleGan) -> None:
+        super().__init__()
+        self.into = nn.ModuleList(generator(settings.channels, settings.blocks) for _ in _DOMAINS)
+        self.with_identity = settings.identity_weight > 0
+
+    def forward(self, real: list[torch.Tensor]) -> tuple[list[torch.Tensor], torch.Tensor, torch.Tensor]:
+        """The fakes of each domain, and each sample's cycle and identity errors."""
+        fake = [self.into[d](real[1 - d]) for d in (0, 1)]
+        cycle = torch.stack([_mean((self.into[d](fake[1 - d]) - real[d]).abs()) for d in (0, 1)]).sum(0)
+        if not self.with_identity:
+            return fake, cycle, torch.zeros_like(cycle)
+        return fake, cycle, torch.stack([_mean((self.into[d](real[d]) - real[d]).abs()) for d in (0, 1)]).sum(0)
+
+
+class _Discriminators(nn.Module):
+    def __init__(self, settings: CycleGan) -> None:
+        super().__init__()
+        self.of = nn.ModuleList(discriminator(settings.channels) for _ in _DOMAINS)
+
+    def error(self, images: list[torch.Tensor], target: float) -> torch.Tensor:
+        """Each sample's least-squares loss, summed over the domains."""
+        return torch.stack([_mean((self.of[d](images[d]).float() - target).square()) for d in (0, 1)]).sum(0)
+
+    def forward(self, real: list[torch.Tensor], fake: list[torch.Tensor]) -> torch.Tensor:
+        return (self.error(real, 1) + self.error(fake, 0)) / 2
+
+
+class CycleGanStage(Stage):
+    schedule: CycleGan
+
+    def __init__(self, context: Context, settings: CycleGan) -> None:
+        super().__init__(context)
+        assert context.fakes is not None, "a recipe is checked for a projection stage"
+        self.schedule, self.projections = settings, context.fakes
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(randomness.seed_of((context.seed, context.name)))
+            self.generators, self.discriminators = _Generators(settings), _Discriminators(settings)
+        self.modules.update({"generators": self.generators, "discriminators": self.discriminators})
+        self.modules.to(context.engine.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.generate, self.discriminate = distribute(self.generators), distribute(self.discriminators)
+        self.optimizers = [
+            torch.optim.Adam(module.parameters(), settings.lr, betas=(0.5, 0.999), fused=True)
+            for module in (self.generators, self.discriminators)
+        ]
+
+    def plan(self, epoch: int) -> Epoch:
+        domains, side = (self.projections, self.context.references), self.schedule.load_size
+        size = max(self.schedule.batches.size, collectives.world_size())
+        batches = self.schedule.batches.model_copy(update={"size": size})
+        plans = plan_unpaired(tuple(map(len, domains)), batches, self.context.rng(epoch))
+        return Epoch([Source(images, (side, side), plan) for images, plan in zip(domains, plans, strict=True)])
+
+    def step(self, batch: Batch) -> dict[str, torch.Tensor]:
+        settings, autocast = self.schedule, self.context.engine.autocast
+        mine = collectives.shard(batch.size)
+        count = mine.stop - mine.start
+        # DDP averages over workers, whose shares may differ; a stand-in sample counts for nothing.
+        share = min(count, 1) * collectives.world_size() / batch.size
+        real = [self._crop(pixels, batch.draws.fork(name)) for pixels, name in zip(batch.pixels, _DOMAINS, strict=True)]
+
+        self.discriminators.requires_grad_(False)
+        with autocast():
+            fake, cycle, identity = self.generate(real)
+            adversarial = self.discriminators.error(fake, 1)
+        total = adversarial + settings.cycle_weight * cycle + settings.identity_weight * identity
+        self._descend(0, total.sum() * share)
+
+        self.discriminators.requires_grad_(True)
+        shown = [self._replay(name, images[:count], batch) for images, name in zip(fake, _DOMAINS, strict=True)]
+        with autocast():
+            critic = self.discriminate(real, shown)
+        self._descend(1, critic.sum() * share)
+
+        losses = {"loss": total, "adversarial": adversarial, "cycle": cycle, "identity": identity, "discriminator": critic}
+        means = collectives.gather_rows(torch.stack(list(losses.values()), 1)[:count], batch.size).mean(0)
+        return dict(zip(losses, means, strict=True))
+
+    def finish(self) -> None:
+        to_satellite, side = self.generators.into[1], self.schedule.output_size or self.schedule.crop_size
+
+        def refine(projections: torch.Tensor) -> torch.Tensor:
+            with self.context.engine.autocast():
+                return (to_satellite(projections * 2 - 1).float() + 1) / 2
+
+        if collectives.rank() == 0:
+            path = storage.join(self.context.folder, "generator.safetensors")
+            storage.write_bytes(path, serialize(to_satellite.state_dict()))
+        write_fakes(self.context, self.projections, (side, side), refine, 1.0)
+
+    def _descend(self, optimizer: int, loss: torch.Tensor) -> None:
+        loss.backward()
+        self.optimizers[optimizer].step()
+        self.optimizers[optimizer].zero_grad()
+
+    def _crop(self, pixels: torch.Tensor, draws: Draws) -> torch.Tensor:
+        side = self.schedule.crop_size
+        tops, lefts = (draws.integers(0, self.schedule.load_size - side) for _ in range(2))
+        crops = [image[y : y + side, x : x + side] for image, y, x in zip(pixels, tops, lefts, strict=True)]
+        images = to_float(torch.stack(crops))
+        return reorient(images, draws.chance(0.5), np.zeros(len(draws), np.int64), panorama=False) * 2 - 1
+
+    def _replay(self, domain: str, fakes: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Swap half of the new fakes for earlier ones. Every worker keeps the same pool, of the global batch."""
+        new = collectives.gather_rows(fakes, batch.size).half().cpu().numpy()
+        pool = self.state.get(domain, new[:0])
+        draws = Draws((*batch.draws.key, domain, "pool"), np.arange(batch.size))
+        swaps, slots = draws.chance(0.5), draws.integers(0, max(self.schedule.pool - 1, 0))
+        for row, image in enumerate(new.copy()):
+            if len(pool) < self.schedule.pool:
+                pool = np.concatenate([pool, image[None]])
+            elif len(pool) and swaps[row]:
+                new[row], pool[slots[row]] = pool[slots[row]], image
+        self.state[domain] = pool
+        shown = torch.as_tensor(new[batch.draws.samples], dtype=torch.float32, device=fakes.device)
+        return shown.contiguous(memory_format=torch.channels_last)
+
+
+def _mean(values: torch.Tensor) -> torch.Tensor:
+    return values.float().mean((1, 2, 3))

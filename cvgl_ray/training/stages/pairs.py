@@ -1,0 +1,119 @@
+"""Training on real pairs, chosen anew each epoch: embed, search, select, update."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+import torch
+
+from cvgl_ray import collectives
+from cvgl_ray.data.augment.apply import augment, augment_pair
+from cvgl_ray.data.images import Images
+from cvgl_ray.errors import TrainingError
+from cvgl_ray.models.settings import View
+from cvgl_ray.pairs.anchors import select_pairs
+from cvgl_ray.pairs.selector import Round, Selection
+from cvgl_ray.search.result import Neighbors
+from cvgl_ray.search.sharded import sharded_neighbors
+from cvgl_ray.training import selections
+from cvgl_ray.training.engine import Prepare
+from cvgl_ray.training.losses import margin_weights
+from cvgl_ray.training.plans import plan_pairs
+from cvgl_ray.training.settings import Pairs
+from cvgl_ray.training.stage import Batch, Context, Epoch, Source
+from cvgl_ray.training.stages.contrastive import ContrastiveStage
+
+_COLLAPSED = 1e-6  # total variance of unit descriptors; scores then differ by little more than rounding
+
+
+class PairsStage(ContrastiveStage):
+    schedule: Pairs
+    selection: Selection
+    rows: list[np.ndarray]
+
+    def plan(self, epoch: int) -> Epoch:
+        context, settings = self.context, self.schedule
+        searcher = _Searcher(context, settings, epoch)
+        current = Round(
+            epoch,
+            settings.epochs,
+            len(context.queries),
+            len(context.references),
+            searcher.search,
+            searcher.search_augmented,
+            context.rng(epoch, "select"),
+            context.trusted,
+            context.reference_positions_m,
+        )
+        selection = self.selection = select_pairs(settings.selector, current, self.state, settings.anchor_only_epochs)
+        if collectives.rank() == 0:
+            selections.write(context.folder, epoch + 1, selection, searcher.nearest)
+        rows = self.rows = plan_pairs(selection, settings.batches, len(context.queries), context.rng(epoch, "batches"))
+        return Epoch(
+            [
+                Source(context.queries, self.architecture.query_size, [selection.queries[i] for i in rows]),
+                Source(context.references, self.architecture.reference_size, [selection.references[i] for i in rows]),
+            ],
+            {f"count/{step}": len(pairs) for step, pairs in selections.steps_of(selection).items()},
+        )
+
+    def images(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        queries, references = batch.pixels
+        return augment_pair(queries, references, self.schedule.augment, batch.draws)
+
+    def loss(self, queries: torch.Tensor, references: torch.Tensor, step: int) -> torch.Tensor:
+        margins, labelled = (
+            None if column is None else torch.as_tensor(column[self.rows[step]], device=queries.device)
+            for column in (self.selection.margins, self.selection.labelled)
+        )
+        weights = None if margins is None else margin_weights(margins.float(), self.schedule.min_weight)
+        return self.contrast(queries[:, 0] @ references[:, 0].T, weights, labelled)
+
+
+class _Searcher:
+    """One epoch's searches. Each worker embeds its shard of both views, and keeps its queries and all references."""
+
+    def __init__(self, context: Context, settings: Pairs, epoch: int) -> None:
+        self.context, self.settings, self.epoch = context, settings, epoch
+        self.nearest: Neighbors | None = None
+
+    @functools.cached_property
+    def queries(self) -> torch.Tensor:
+        return self._embed(self.context.queries, "query")
+
+    @functools.cached_property
+    def references(self) -> torch.Tensor:
+        count = len(self.context.references)
+        descriptors = collectives.gather_rows(self._embed(self.context.references, "reference"), count)
+        if count > 1 and descriptors[:: count // 1000 + 1].var(0).sum() < _COLLAPSED:
+            raise self._failure("has collapsed: all references get the same descriptor")
+        return descriptors
+
+    def search(self, k: int, k_back: int) -> Neighbors:
+        self.nearest = sharded_neighbors(self.queries, self.references, len(self.context.queries), k, k_back)
+        return self.nearest
+
+    def search_augmented(self, ids: np.ndarray, draw: int) -> Neighbors:
+        def mildly(pixels: torch.Tensor, batch: np.ndarray) -> torch.Tensor:
+            return augment(pixels, self.settings.mild, self.context.draws(batch, self.epoch, "mild", draw))
+
+        queries = self._embed(self.context.queries, "query", ids, mildly)
+        return sharded_neighbors(queries, self.references, len(ids), 2, 0)
+
+    def _embed(
+        self, images: Images, view: View, ids: np.ndarray | None = None, prepare: Prepare | None = None
+    ) -> torch.Tensor:
+        epochs = self.settings.epochs
+        self.context.progress(f"epoch {self.epoch + 1}/{epochs}, choosing pairs", self.epoch / epochs)
+        descriptors = self.context.engine.embed_shard(images, view, ids, prepare)
+        if not descriptors.sum().isfinite():
+            raise self._failure("gives descriptors that are not finite")
+        return descriptors
+
+    def _failure(self, what: str) -> TrainingError:
+        name = self.context.name
+        return TrainingError(
+            f"At the start of epoch {self.epoch + 1} of {name} the model {what}. Earlier checkpoints are kept. "
+            f"Check that the images differ from each other, or try a new run with a lower {name}.lr."
+        )

@@ -1,0 +1,165 @@
+"""The gradient of a loss over the global batch, whatever the number of workers and the size of their memory."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from cvgl_ray import collectives
+from cvgl_ray.errors import InputError
+from cvgl_ray.models.encoder import VIEWS
+from cvgl_ray.randomness import Draws
+from cvgl_ray.training.engine import Engine
+
+Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""Of all workers' query and reference descriptors, each (B, copies, D)."""
+
+
+class Part(NamedTuple):
+    """Some samples of one view."""
+
+    images: torch.Tensor
+    """(n, copies, 3, H, W): a stage may show each sample more than once."""
+    chances: torch.Tensor
+    """(n, copies, layers) for stochastic depth."""
+
+    def rows(self, start: int, stop: int) -> Part:
+        return Part(self.images[start:stop], self.chances[start:stop])
+
+
+class _BothViews(nn.Module):
+    """DDP wants a single forward call for each backward one."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self.encoder, self.encode = engine.encoder, engine.encode
+
+    def forward(self, queries: Part, references: Part) -> list[torch.Tensor]:
+        architecture = self.encoder.architecture
+        if architecture.shared and architecture.one_head and queries.images.shape == references.images.shape:
+            images, chances = (torch.cat(both).flatten(0, 1) for both in zip(queries, references, strict=True))
+            return list(self.encode(images, "query", chances).unflatten(0, (2, len(queries.images), -1)))
+        return [
+            self.encode(part.images.flatten(0, 1), view, part.chances.flatten(0, 1)).unflatten(0, part.images.shape[:2])
+            for part, view in zip((queries, references), VIEWS, strict=True)
+        ]
+
+
+def distribute(module: nn.Module) -> nn.Module:
+    """`module` with its gradients averaged over the workers."""
+    if collectives.world_size() == 1:
+        return module
+    return DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True)
+
+
+class GlobalStep:
+    """Gradient caching: the loss is differentiated with respect to every descriptor of the batch, and each
+    worker then pushes its own rows of that gradient through the encoder, one micro-batch at a time."""
+
+    def __init__(self, engine: Engine, frozen: Sequence[str], micro_batch: int | None, memory_bytes: int) -> None:
+        self.engine = engine
+        _freeze(engine, frozen)
+        bytes_per_pair = _probe(engine)
+        self.parameters = [parameter for parameter in engine.encoder.parameters() if parameter.requires_grad]
+        # Weights, their half-precision copies, gradients and AdamW's two moments come first. The backward
+        # pass needs working memory beside what the forward pass saved.
+        spare = memory_bytes - 18 * sum(parameter.numel() for parameter in engine.encoder.parameters())
+        self.micro_batch = micro_batch or max(1, int(0.6 * spare / bytes_per_pair))
+        self.model = distribute(_BothViews(engine))
+
+    def backward(
+        self, queries: torch.Tensor, references: torch.Tensor, draws: Draws, count: int, loss_of: Loss
+    ) -> torch.Tensor:
+        """Add the gradient of `loss_of` to the parameters, and return the loss.
+
+        `queries` and `references` are (n, copies, 3, H, W): this worker's shard of the `count` samples. A worker
+        whose shard is empty passes one stand-in, which keeps it in step with the others and has no effect.
+        """
+        parts = [
+            Part(images, self._chances(draws.fork(view), images, len(self.engine.encoder.backbone(view).drop_paths)))
+            for images, view in zip((queries, references), VIEWS, strict=True)
+        ]
+        mine = collectives.shard(count)
+        real, local = mine.stop - mine.start, len(queries)
+        size = math.ceil(local / math.ceil(local / max(1, self.micro_batch // queries.shape[1])))
+        first, *others = [(start, start + size) for start in range(0, local, size)]
+
+        def run(rows: tuple[int, int]) -> list[torch.Tensor]:
+            return self.model(*(part.rows(*rows) for part in parts))
+
+        with torch.no_grad():
+            unsaved = [run(rows) for rows in others]
+        with self._exchanging(not others):
+            saved = run(first)  # this micro-batch keeps its graph, so a batch that fits is computed only once
+            descriptors = [
+                collectives.gather_rows(torch.cat(view)[:real], count).requires_grad_()
+                for view in zip(saved, *unsaved, strict=True)
+            ]
+            loss = loss_of(*descriptors)
+            loss.backward()
+            # Every worker differentiates the whole loss, and DDP divides by their number.
+            gradients = [whole.new_zeros((local, *whole.shape[1:])) for whole in descriptors]
+            for gradient, whole in zip(gradients, descriptors, strict=True):
+                assert whole.grad is not None
+                gradient[:real] = whole.grad[mine] * collectives.world_size()
+            torch.autograd.backward(saved, [gradient[slice(*first)] for gradient in gradients])
+        for rows in others:
+            with self._exchanging(rows == others[-1]):
+                torch.autograd.backward(run(rows), [gradient[slice(*rows)] for gradient in gradients])
+        return loss.detach()
+
+    def _chances(self, draws: Draws, images: torch.Tensor, layers: int) -> torch.Tensor:
+        return torch.as_tensor(draws.uniform(0, 1, images.shape[1], layers), device=images.device)
+
+    def _exchanging(self, last: bool) -> contextlib.AbstractContextManager:
+        if isinstance(self.model, DistributedDataParallel) and not last:
+            return self.model.no_sync()
+        return contextlib.nullcontext()
+
+
+def _freeze(engine: Engine, patterns: Sequence[str]) -> None:
+    engine.encoder.requires_grad_(True)
+    for view in VIEWS:
+        parameters = dict(engine.encoder.backbone(view).net.named_parameters())
+        for pattern in patterns:
+            names = fnmatch.filter(parameters, pattern)
+            if not names:
+                raise InputError(
+                    f"frozen: '{pattern}' matches no parameter of {engine.encoder.architecture.backbone}, whose names "
+                    f"are like {', '.join(list(parameters)[:: len(parameters) // 4 + 1])}. Give others, or frozen=[]."
+                )
+            for name in names:
+                parameters[name].requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in engine.encoder.parameters()):
+        raise InputError("frozen: these patterns leave nothing to train.")
+
+
+def _probe(engine: Engine) -> int:
+    """Freeze the parameters that no descriptor depends on, and return the bytes that one more pair would save."""
+    parameters = [parameter for parameter in engine.encoder.parameters() if parameter.requires_grad]
+
+    def saved_bytes(pairs: int) -> tuple[int, torch.Tensor]:
+        storages: dict[int, int] = {}
+
+        def note(tensor: torch.Tensor) -> torch.Tensor:
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            sizes = {view: (pairs, 3, *engine.encoder.architecture.size(view)) for view in VIEWS}
+            outputs = [engine.encode(torch.zeros(size, device=engine.device), view) for view, size in sizes.items()]
+        return sum(storages.values()), torch.cat(outputs).sum()
+
+    with torch.compiler.set_stance("force_eager") if engine.compiled else contextlib.nullcontext():
+        two = saved_bytes(2)[0]
+        one, output = saved_bytes(1)
+    for parameter, gradient in zip(parameters, torch.autograd.grad(output, parameters, allow_unused=True), strict=True):
+        parameter.requires_grad_(gradient is not None)
+    return max(two - one, 1)
