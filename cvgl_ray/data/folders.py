@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from cvgl_ray import storage
 from cvgl_ray.data.dataset import Collection, Dataset, Split
-from cvgl_ray.data.tables import read_pairs, read_positions
+from cvgl_ray.data.tables import TableError, read_pairs, read_positions
 from cvgl_ray.data.wording import count, some
 from cvgl_ray.errors import InputError
 
@@ -37,33 +38,37 @@ def list_names(folder: str) -> list[str]:
 
 
 def read_folders(
-    queries: str | None, references: Sequence[str], pairs: str | None = None, positions: str | None = None
+    queries: str | None, references: Sequence[str], pairs: str | None, positions: str | None, faults: list[str] | None
 ) -> Dataset:
-    """One split to train on, which is also scored if there are `pairs`. All paths are absolute."""
-    split, notes = _read_split("all", queries, references, pairs, positions)
+    """One split to train on, which is also scored if there are `pairs`. All paths are absolute.
+
+    Faults in the tables are added to `faults`, or raised if that is None.
+    """
+    split, notes = _read_split("all", queries, references, pairs, positions, faults)
     folders = [queries, *references] if queries else references
     return Dataset(_name(folders), split, (split,) if pairs else (), notes=notes)
 
 
-def read_root(root: str) -> Dataset | None:
-    """A folder with `queries/` and `references/`, or with `train/` and `test/` that have those. None for any other."""
+def is_root(folders_in: Callable[[str], list[str]]) -> bool:
+    """Whether a folder holds `references/`, itself or in `train/` or `test/`. `folders_in("")` lists its top."""
+    parts = ["", *(name for name in folders_in("") if name.casefold() in ("train", "test"))]
+    return any(name.casefold() == "references" for part in parts for name in folders_in(part))
+
+
+def read_root(root: str, faults: list[str] | None) -> Dataset:
+    """A folder with `queries/`, `references/` and the tables, or with `train/` and `test/` that have those."""
     inside = {name.casefold(): storage.join(root, name) for name in storage.list_folders(root)}
     if "references" in inside:
-        split, notes = _read_split("all", *_contents(root))
+        split, notes = _read_split("all", *_contents(root), faults)
         return Dataset(_name([root]), split, () if split.pairs is None else (split,), notes=notes)
 
-    parts = {part: _contents(inside[part]) for part in ("train", "test") if part in inside}
-    if not any(references for _, references, _, _ in parts.values()):
-        return None
     splits, remarks = {}, []
-    for part, contents in parts.items():
-        if not contents[1]:
-            raise InputError(f"{inside[part]} has no folder `references`. Put its overhead images there.")
-        splits[part], notes = _read_split(part, *contents)
+    for part in filter(inside.__contains__, ("train", "test")):
+        splits[part], notes = _read_split(part, *_contents(inside[part]), faults)
         remarks += [f"{part}: {note}" for note in notes]
     test = splits.get("test")
     if test and test.pairs is None:
-        remarks.append("test: there is no pairs.csv, so nothing can be scored.")
+        remarks.append("test: without a pairs.csv nothing can be scored.")
     tests = (test,) if test and test.pairs is not None else ()
     return Dataset(_name([root]), splits.get("train"), tests, notes=tuple(remarks))
 
@@ -71,12 +76,28 @@ def read_root(root: str) -> Dataset | None:
 def _contents(folder: str) -> tuple[str | None, list[str], str | None, str | None]:
     names = storage.list_folders(folder) + [file.name for file in storage.list_files(folder, recursive=False)]
     paths = {name.casefold(): storage.join(folder, name) for name in names}
-    references = [paths["references"]] if "references" in paths else []
-    return paths.get("queries"), references, paths.get("pairs.csv"), paths.get("positions.csv")
+    if "references" not in paths:
+        raise InputError(f"{folder} has no folder `references`. Put its overhead images there.")
+    return paths.get("queries"), [paths["references"]], paths.get("pairs.csv"), paths.get("positions.csv")
+
+
+@contextlib.contextmanager
+def _noting(faults: list[str] | None) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if faults is None:
+            raise
+        faults += error.faults if isinstance(error, TableError) else [str(error)]
 
 
 def _read_split(
-    name: str, query_folder: str | None, reference_folders: Sequence[str], pairs: str | None, positions: str | None
+    name: str,
+    query_folder: str | None,
+    reference_folders: Sequence[str],
+    pairs: str | None,
+    positions: str | None,
+    faults: list[str] | None,
 ) -> tuple[Split, tuple[str, ...]]:
     if pairs and not (query_folder and reference_folders):
         absent = "references" if query_folder else "queries"
@@ -91,12 +112,16 @@ def _read_split(
     references, more = _collect(reference_folders, "--references")
     notes += more
     if positions:
-        of_queries, of_references = read_positions(positions, queries, references)
-        queries, references = replace(queries, positions=of_queries), replace(references, positions=of_references)
+        with _noting(faults):
+            of_queries, of_references = read_positions(positions, queries, references)
+            queries, references = replace(queries, positions=of_queries), replace(references, positions=of_references)
         for view in (queries, references):
             if view.positions is not None and len(ids := np.flatnonzero(np.isnan(view.positions[:, 0]))):
                 notes.append(f"No position for {count(len(ids), 'image')}: {some(view.take(ids).names)}")
-    truth = read_pairs(pairs, queries, references) if pairs else None
+    truth = None
+    if pairs:
+        with _noting(faults):
+            truth = read_pairs(pairs, queries, references)
     if truth is not None and len(ids := np.setdiff1d(np.arange(len(queries)), truth[:, 0])):
         notes.append(f"No pair for {count(len(ids), 'query', 'queries')}: {some(queries.take(ids).names)}")
     return Split(name, queries, references, truth), tuple(notes)

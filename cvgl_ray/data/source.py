@@ -7,12 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cvgl_ray import storage
+from cvgl_ray.data.benchmarks import BENCHMARKS
+from cvgl_ray.data.benchmarks.download import Benchmark, Download
 from cvgl_ray.data.dataset import Dataset
-from cvgl_ray.data.folders import read_folders, read_root
+from cvgl_ray.data.folders import is_root, read_folders, read_root
 from cvgl_ray.data.wording import some
 from cvgl_ray.errors import InputError
 
 Location = str | os.PathLike[str]
+
+_MAX_WRAPPED = 30  # a folder with more subfolders holds images, and wraps no download
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,11 @@ class Source:
         return self != Source()
 
 
-def read(source: Source) -> Dataset:
-    """List the images and read the tables. No image is opened."""
+def read(source: Source, *, table_faults: list[str] | None = None) -> Dataset:
+    """List the images and read the tables. No image is opened.
+
+    With `table_faults`, every fault in a `pairs.csv` or `positions.csv` is added to it and that table left unused.
+    """
     data, queries = _path(source.data, "--data"), _path(source.queries, "--queries")
     pairs, positions = _path(source.pairs, "--pairs"), _path(source.positions, "--positions")
     references = [path for folder in source.reference_folders if (path := _path(folder, "--references"))]
@@ -62,7 +69,9 @@ def read(source: Source) -> Dataset:
         start = f"{given[0]} needs the images that it names" if given else "No data was given"
         raise InputError(f"{start}. Give --data ROOT, or --queries DIR and --references DIR.")
     try:
-        return _read_data(data, split) if data else read_folders(queries, references, pairs, positions)
+        if data:
+            return _read_data(data, split, table_faults)
+        return read_folders(queries, references, pairs, positions, table_faults)
     except OSError as error:  # no such bucket, no credentials, no permission
         raise InputError(f"Cannot read {data or queries or references[0]}: {error}") from None
 
@@ -80,14 +89,44 @@ def _path(location: Location | None, option: str) -> str | None:
     return storage.absolute(text)
 
 
-def _read_data(root: str, split: str | None) -> Dataset:
+def _read_data(root: str, split: str | None, table_faults: list[str] | None) -> Dataset:
     if not storage.is_folder(root):
         if storage.exists(root):
             raise InputError(f"--data takes a folder, and {root} is a file. If it is an archive, unpack it first.")
         raise InputError(f"There is no folder {root} (--data).")
-    dataset = read_root(root)
-    if dataset is None:
-        raise InputError(f"{root} holds no `references` folder.")
-    if split is not None:
-        raise InputError(f"{root} holds plain folders, which have no splits. Leave out --split.")
-    return dataset
+    download, benchmark = _recognise(root)
+    title, splits = (benchmark.title, benchmark.splits) if benchmark else ("a data set of image folders", ())
+    if split is not None and split not in splits:
+        advice = f"Choose one of: {', '.join(splits)}." if splits else "Leave out --split."
+        raise InputError(f"{download.root} is {title}, which has no split '{split}' to choose. {advice}")
+    return benchmark.read(download, split) if benchmark else read_root(download.root, table_faults)
+
+
+def _recognise(root: str) -> tuple[Download, Benchmark | None]:
+    """The data set at `root` or one folder down, and which benchmark it is; None for image folders."""
+    top = Download(root)
+    inside = top.folders()
+    found = _layouts(top)
+    if not found and len(inside) <= _MAX_WRAPPED:
+        found = [layout for name in inside for layout in _layouts(Download(top.path(name)))]
+    if len(found) > 1:
+        listed = some([f"{kind.title if kind else 'image folders'} in {at.root}" for at, kind in found], 8, "\n  ")
+        raise InputError(f"{root} holds several data sets:\n  {listed}\nGive --data a folder that holds one.")
+    if not found:
+        held = f"the folders {some(inside)}" if inside else "no folders"
+        raise InputError(
+            f"{root} is not a layout that is known; it has {held}.\n"
+            f"--data takes {', '.join(known.title for known in BENCHMARKS)} as downloaded, or a folder with "
+            "`queries` and `references` in it.\nFor other folders, give --queries DIR and --references DIR."
+        )
+    return found[0]
+
+
+def _layouts(download: Download) -> list[tuple[Download, Benchmark | None]]:
+    try:
+        found: list[Benchmark | None] = [known for known in BENCHMARKS if known.recognise(download)]
+        if not found and is_root(download.folders):
+            found = [None]
+    except PermissionError:  # someone else's folder beside the data
+        return []
+    return [(download, benchmark) for benchmark in found]

@@ -10,12 +10,13 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from cvgl_ray import storage
 from cvgl_ray.data.dataset import Collection
+from cvgl_ray.data.wording import some
 from cvgl_ray.errors import InputError
 
 _HEADER_WITHIN = 100  # lines
@@ -38,6 +39,12 @@ _ANGLE = re.compile(
 )
 
 
+class TableError(InputError):
+    """The message shows a table's first faulty rows; `faults` has them all."""
+
+    faults: list[str]
+
+
 def read_text(path: str) -> str:
     try:
         return storage.read_bytes(path).decode("utf-8-sig", errors="replace")
@@ -50,10 +57,12 @@ def read_text(path: str) -> str:
 def read_pairs(path: str, queries: Collection, references: Collection) -> np.ndarray:
     """(P, 2) query and reference ids, sorted and distinct, from a table with the columns `query` and `reference`."""
     photos, overheads = _Names("query", queries), _Names("reference", references)
-    pairs = [
-        (_locate(where, query, photos)[1], _locate(where, reference, overheads)[1])
-        for where, (query, reference) in _rows(path, ("query", "reference"))
-    ]
+    pairs = []
+
+    def add(where: str, query: str, reference: str) -> None:
+        pairs.append((_locate(where, query, photos)[1], _locate(where, reference, overheads)[1]))
+
+    _for_each_row(path, ("query", "reference"), add)
     return np.unique(np.array(pairs, dtype=np.int64), axis=0)
 
 
@@ -66,17 +75,33 @@ def read_positions(
     """
     views = _Names("query", queries), _Names("reference", references)
     positions = [np.full((len(collection), 2), np.nan) for collection in (queries, references)]
-    for where, (name, lat, lon) in _rows(path, ("file", "lat", "lon")):
+
+    def add(where: str, name: str, lat: str, lon: str) -> None:
         view, image = _locate(where, name, *views)
         if not lat and not lon:
-            continue
+            return
         position = _degrees(where, lat, "latitude", 90, "NS"), _degrees(where, lon, "longitude", 180, "EW")
         earlier = positions[view][image]
         if not np.isnan(earlier[0]) and tuple(earlier) != position:
             raise InputError(f"{where}: '{name}' has another position on an earlier line. Keep one of the two.")
         positions[view][image] = position
+
+    _for_each_row(path, ("file", "lat", "lon"), add)
     of_queries, of_references = (None if np.isnan(found).all() else found for found in positions)
     return of_queries, of_references
+
+
+def _for_each_row(path: str, columns: tuple[str, ...], add: Callable[..., None]) -> None:
+    faults = []
+    for where, row in _rows(path, columns):
+        try:
+            add(where, *row)
+        except InputError as fault:
+            faults.append(str(fault))
+    if faults:
+        error = TableError(some(faults, 3, "\n"))
+        error.faults = faults
+        raise error
 
 
 def _rows(path: str, columns: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
@@ -161,6 +186,7 @@ class _Names:
         self.names = [_normal(name) for name in collection.names]
         self.paths = [_normal(path) for path in collection.paths]
         self.exact = {name: i for i, name in enumerate(self.names)}
+        self.suggestions_left = 5  # each searches all names, and a wrong table may miss on every row
         self.by_file = defaultdict(list)
         for i, name in enumerate(self.names):
             self.by_file[posixpath.basename(name).casefold()].append(i)
@@ -174,6 +200,13 @@ class _Names:
         ids = self.by_file.get(posixpath.basename(name).casefold(), [])
         ids = [i for i in ids if f"/{self.paths[i]}".casefold().endswith(end.casefold())]
         return [i for i in ids if f"/{self.paths[i]}".endswith(end)] or ids
+
+    def nearest(self, name: str) -> list[str]:
+        self.suggestions_left -= 1
+        if self.suggestions_left < 0:
+            return []
+        alike = sorted(self.names, key=lambda other: (other[:4] != name[:4]) + (other[-8:] != name[-8:]))
+        return difflib.get_close_matches(name, alike[:500], n=1)
 
 
 def _locate(where: str, written: str, *views: _Names) -> tuple[int, int]:
@@ -192,8 +225,6 @@ def _locate(where: str, written: str, *views: _Names) -> tuple[int, int]:
     if "\ufffd" in written:
         advice = "Save the table as CSV UTF-8."
     else:
-        known = [other for names in views for other in names.names]
-        alike = sorted(known, key=lambda other: (other[:4] != name[:4]) + (other[-8:] != name[-8:]))[:2000]
-        nearest = difflib.get_close_matches(name, alike, n=1)
+        nearest = difflib.get_close_matches(name, [other for names in views for other in names.nearest(name)], n=1)
         advice = "Names are relative to the image folder" + (f"; the nearest is '{nearest[0]}'." if nearest else ".")
     raise InputError(f"{where}: there is no {kinds} image '{written}'. {advice}")

@@ -1,0 +1,12 @@
+"""Readers for public benchmarks, in the layouts their authors ship. A new one is a module and a line here."""
+
+from cvgl_ray.data.benchmarks import cvact, cvusa, denseuav, sues, university, vigor
+
+BENCHMARKS = (
+    cvusa.BENCHMARK,
+    cvact.BENCHMARK,
+    university.BENCHMARK,
+    sues.BENCHMARK,
+    vigor.BENCHMARK,
+    denseuav.BENCHMARK,
+)
