@@ -31,6 +31,8 @@ _SYNONYMS = {
     "lng": "lon",
 }
 
+_UNKNOWN = {"", "nan", "na", "n/a", "#n/a", "null", "none"}
+
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
 _ANGLE = re.compile(
     rf"(?P<before>[NSEW+-]?)\s*(?P<degrees>{_NUMBER}(?:E[+-]?\d+)?)\s*"
@@ -78,12 +80,12 @@ def read_positions(
 
     def add(where: str, name: str, lat: str, lon: str) -> None:
         view, image = _locate(where, name, *views)
-        if not lat and not lon:
+        if {lat.casefold(), lon.casefold()} <= _UNKNOWN:
             return
         position = _degrees(where, lat, "latitude", 90, "NS"), _degrees(where, lon, "longitude", 180, "EW")
         earlier = positions[view][image]
         if not np.isnan(earlier[0]) and tuple(earlier) != position:
-            raise InputError(f"{where}: '{name}' has another position on an earlier line. Keep one of the two.")
+            raise InputError(f"{where}: {name!r} has another position on an earlier line. Keep one of the two.")
         positions[view][image] = position
 
     _for_each_row(path, ("file", "lat", "lon"), add)
@@ -155,7 +157,7 @@ def _find_header(path: str, text: str, columns: tuple[str, ...]) -> tuple[str, i
 
 
 def _column(cell: str) -> str:
-    name = re.sub(r"\(.*\)|\[.*\]|[\W_]", "", cell.casefold())
+    name = re.sub(r"\(.*\)|\[.*\]|[\s_#*:.°\'\"-]", "", cell.casefold())
     return _SYNONYMS.get(name, name)
 
 
@@ -168,13 +170,13 @@ def _degrees(where: str, text: str, what: str, limit: int, hemispheres: str) -> 
         if value <= limit and max(minutes, seconds) < 60:
             return -value if sign in ("-", hemispheres[1]) else value
     raise InputError(
-        f"{where}: '{text}' is not a {what}. Give WGS 84 degrees from -{limit} to {limit}, "
+        f"{where}: {text!r} is not a {what}. Give WGS 84 degrees from -{limit} to {limit}, "
         "and check that lat and lon are not swapped."
     )
 
 
 def _normal(name: str) -> str:
-    return posixpath.normpath(unicodedata.normalize("NFC", name).replace("\\", "/"))
+    return posixpath.normpath(unicodedata.normalize("NFC", name).replace("\\", "/").replace("\xa0", " "))
 
 
 class _Names:
@@ -221,10 +223,10 @@ def _locate(where: str, written: str, *views: _Names) -> tuple[int, int]:
             return found[0]
         if found:
             first, second = (views[view].collection.paths[i] for view, i in found[:2])
-            raise InputError(f"{where}: '{written}' could be {first} or {second}. Put its folder before the name.")
+            raise InputError(f"{where}: {written!r} could be {first} or {second}. Put its folder before the name.")
     if "\ufffd" in written:
         advice = "Save the table as CSV UTF-8."
     else:
         nearest = difflib.get_close_matches(name, [other for names in views for other in names.nearest(name)], n=1)
         advice = "Names are relative to the image folder" + (f"; the nearest is '{nearest[0]}'." if nearest else ".")
-    raise InputError(f"{where}: there is no {kinds} image '{written}'. {advice}")
+    raise InputError(f"{where}: there is no {kinds} image {written!r}. {advice}")
