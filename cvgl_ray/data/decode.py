@@ -65,6 +65,15 @@ def read_image(path: str, size: tuple[int, int]) -> np.ndarray:
         raise InputError(f"Cannot read {path}: {error}.") from None
 
 
+def read_size(path: str) -> tuple[int, int] | None:
+    """The upright image's height and width, or None if the file is no image."""
+    try:
+        with _opened(storage.read_bytes(path)) as file:
+            return file.size if _orientation(file) >= 5 else (file.height, file.width)
+    except (InputError, OSError):
+        return None
+
+
 def find_fault(data: bytes) -> str | None:
     """Why `decode` would refuse these bytes, or None. Reads the whole stream, a JPEG at 1/8 scale."""
     try:

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from cvgl_ray.data.cache import ImageCache, Size
-
 from cvgl_ray.data.decode import read_image
 from cvgl_ray.data.images import Images
 
@@ -50,7 +49,9 @@ class Feed:
         decoded = self.decoder([images.paths[i] for ids in to_decode for i in ids.values()], size)
 
         def load(step: int) -> torch.Tensor:
-            batch = torch.empty((len(batches[step]), *size, 3), dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+            batch = torch.empty(
+                (len(batches[step]), *size, 3), dtype=torch.uint8, pin_memory=self.device.type == "cuda"
+            )
             for row, (image, out) in enumerate(zip(batches[step].tolist(), batch.numpy(), strict=True)):
                 if row in to_decode[step]:
                     out[:] = next(decoded)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypedDict
 
 from cvgl_ray import storage
 from cvgl_ray.data.benchmarks import BENCHMARKS
@@ -17,6 +18,17 @@ from cvgl_ray.errors import InputError
 Location = str | os.PathLike[str]
 
 _MAX_WRAPPED = 30  # a folder with more subfolders holds images, and wraps no download
+
+
+class SourceOptions(TypedDict, total=False):
+    """The fields of `Source`, as the keyword arguments of a verb."""
+
+    data: Location | None
+    split: str | None
+    queries: Location | None
+    references: Location | Sequence[Location] | None
+    pairs: Location | None
+    positions: Location | None
 
 
 @dataclass(frozen=True)
@@ -55,9 +67,9 @@ def read(source: Source, *, table_faults: list[str] | None = None) -> Dataset:
 
     With `table_faults`, every fault in a `pairs.csv` or `positions.csv` is added to it and that table left unused.
     """
-    data, queries = _path(source.data, "--data"), _path(source.queries, "--queries")
-    pairs, positions = _path(source.pairs, "--pairs"), _path(source.positions, "--positions")
-    references = [path for folder in source.reference_folders if (path := _path(folder, "--references"))]
+    data, queries = resolve(source.data, "--data"), resolve(source.queries, "--queries")
+    pairs, positions = resolve(source.pairs, "--pairs"), resolve(source.positions, "--positions")
+    references = [path for folder in source.reference_folders if (path := resolve(folder, "--references"))]
     split = None if source.split is None else str(source.split).strip().lower()
     options = {"--queries": queries, "--references": references, "--pairs": pairs, "--positions": positions}
     given = [option for option, value in options.items() if value]
@@ -76,7 +88,8 @@ def read(source: Source, *, table_faults: list[str] | None = None) -> Dataset:
         raise InputError(f"Cannot read {data or queries or references[0]}: {error}") from None
 
 
-def _path(location: Location | None, option: str) -> str | None:
+def resolve(location: Location | None, option: str) -> str | None:
+    """The absolute form of a path that the user gave for `option`."""
     if location is None:
         return None
     text = os.fspath(location)
@@ -85,7 +98,7 @@ def _path(location: Location | None, option: str) -> str | None:
     if text.startswith("s3:/") and not storage.is_s3(text):  # pathlib folds the two slashes into one
         text = storage.S3 + text.removeprefix("s3:/")
     if "://" in text and not storage.is_s3(text):
-        raise InputError(f"{option} {text}: only local paths and s3:// can be read. Download the data first.")
+        raise InputError(f"{option} {text}: only local paths and s3:// can be used.")
     return storage.absolute(text)
 
 

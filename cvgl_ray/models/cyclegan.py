@@ -19,7 +19,11 @@ class Residual(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.branch = nn.Sequential(
-            _reflected(channels, channels, 3), InstanceNorm(), nn.ReLU(), _reflected(channels, channels, 3), InstanceNorm()
+            _reflected(channels, channels, 3),
+            InstanceNorm(),
+            nn.ReLU(),
+            _reflected(channels, channels, 3),
+            InstanceNorm(),
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -34,7 +38,11 @@ def generator(channels: int = 64, blocks: int = 9) -> nn.Module:
         layers += [nn.Conv2d(narrow, wide, 3, stride=2, padding=1), InstanceNorm(), nn.ReLU()]
     layers += [Residual(widths[-1]) for _ in range(blocks)]
     for wide, narrow in itertools.pairwise(reversed(widths)):
-        layers += [nn.ConvTranspose2d(wide, narrow, 3, stride=2, padding=1, output_padding=1), InstanceNorm(), nn.ReLU()]
+        layers += [
+            nn.ConvTranspose2d(wide, narrow, 3, stride=2, padding=1, output_padding=1),
+            InstanceNorm(),
+            nn.ReLU(),
+        ]
     return _initialised(nn.Sequential(*layers, _reflected(channels, 3, 7), nn.Tanh()))
 
 

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from cvgl_ray.settings import Settings
 
 View = Literal["query", "reference"]
+Precision = Literal["auto", "float32"]
 Side = Annotated[int, Field(ge=16, le=4096)]
 Size = tuple[Side, Side]
 """Height and width in pixels."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from cvgl_ray import formats, storage
 from cvgl_ray.errors import InputError
-from cvgl_ray.models.settings import Architecture
+from cvgl_ray.models.settings import Architecture, Precision
 
 RECORD = "model.json"
 WEIGHTS = "model.safetensors"
@@ -18,6 +18,8 @@ class StoredModel:
     architecture: Architecture
     fingerprint: str
     """Of the weights file."""
+    precision: Precision
+    """That of the recipe it was trained by."""
 
 
 def find_model(path: str) -> StoredModel:
@@ -25,7 +27,8 @@ def find_model(path: str) -> StoredModel:
     for folder in (path, storage.join(path, "model")):
         if storage.exists(storage.join(folder, RECORD)):
             record = formats.read_record(storage.join(folder, RECORD), "model")
-            return StoredModel(folder, Architecture(**record["architecture"]), record["fingerprint"])
+            architecture, precision = Architecture(**record["architecture"]), record["recipe"].get("precision", "auto")
+            return StoredModel(folder, architecture, record["fingerprint"], precision)
     if storage.exists(storage.join(path, "run.json")):
         raise InputError(f"The run in {path} has not finished. Run its `cvgl train` command again to resume it.")
     raise InputError(f"No model in {path}: expected a finished run, or a folder with {RECORD} and {WEIGHTS}.")

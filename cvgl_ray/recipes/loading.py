@@ -94,7 +94,9 @@ def _override_tree(overrides: Overrides, recipe: _Tree) -> _Tree:
             path.insert(0, "stages")
         elif path[0] not in Recipe.model_fields:
             known = [*stages, *Recipe.model_fields]
-            raise InputError(f"{key}: the recipe has no '{path[0]}'.{suggest(path[0], known)} It has {', '.join(known)}.")
+            raise InputError(
+                f"{key}: the recipe has no '{path[0]}'.{suggest(path[0], known)} It has {', '.join(known)}."
+            )
         elif path[0] == "stages" and len(path) == 2 and value is None and path[1] not in stages:
             raise InputError(f"{key}: the recipe has no such stage.{suggest(path[1], stages)}")
         value = str(value) if isinstance(value, Path) else value
@@ -117,7 +119,11 @@ def _merge(base: _Tree, changes: _Tree) -> _Tree:
     for key, value in changes.items():
         old = merged.get(key)
         tag = "name" if key == "selector" else "kind"
-        same = isinstance(old, dict) and isinstance(value, dict) and old.get(tag, value.get(tag)) == value.get(tag, old.get(tag))
+        same = (
+            isinstance(old, dict)
+            and isinstance(value, dict)
+            and old.get(tag, value.get(tag)) == value.get(tag, old.get(tag))
+        )
         merged[key] = _merge(merged[key], value) if same else value
     return merged
 

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import yaml
 from pydantic import Field, field_validator, model_validator
 
-from cvgl_ray.models.settings import ModelSettings
+from cvgl_ray.models.settings import ModelSettings, Precision
 from cvgl_ray.settings import Settings
 from cvgl_ray.training.settings import Contrastive, CycleGan, GroundFake, Pairs, Projection, Speed, StageSettings
 
 INITIAL = "initial"
 """Stands for the model before the first stage, wherever stages are named."""
-
-Precision = Literal["auto", "float32"]
 
 
 class Recipe(Settings):
@@ -61,7 +59,9 @@ class Recipe(Settings):
         projected = False
         for name, stage in self.stages.items():
             if name in {*Recipe.model_fields, INITIAL, "extends"} or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
-                raise ValueError(f"'{name}' cannot name a stage: use lower-case letters, digits and _, as in self_train")
+                raise ValueError(
+                    f"'{name}' cannot name a stage: use lower-case letters, digits and _, as in self_train"
+                )
             projected |= isinstance(stage, Projection)
             if not projected and (isinstance(stage, CycleGan) or (isinstance(stage, GroundFake) and not stage.fakes)):
                 raise ValueError(f"{name} needs a projection stage before it")

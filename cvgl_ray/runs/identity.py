@@ -64,7 +64,7 @@ def stage_keys(identity: Identity) -> dict[str, str]:
 
 
 def differences(stored: Identity, given: Identity) -> list[str]:
-    old, new = _flatten(stored), _flatten(given)
+    old, new = flatten(stored), flatten(given)
     return [
         f"{key.removeprefix('stages.')}: was {old.get(key, 'absent')}, now {new.get(key, 'absent')}"
         for key in old | new
@@ -72,8 +72,8 @@ def differences(stored: Identity, given: Identity) -> list[str]:
     ]
 
 
-def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for key, value in tree.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

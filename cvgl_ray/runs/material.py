@@ -27,7 +27,9 @@ def gather_material(recipe: Recipe, prepared: Prepared, panorama: Panorama | Non
     fakes, trusted = {}, {}
     for name, stage in recipe.stages.items():
         if len(split.queries) < 2 and not isinstance(stage, SimulatedViews):
-            raise InputError(f"The stage {name} needs two or more photos. Give --queries DIR, or leave it out: {name}=null.")
+            raise InputError(
+                f"The stage {name} needs two or more photos. Give --queries DIR, or leave it out: {name}=null."
+            )
         if isinstance(stage, GroundFake) and stage.fakes:
             fakes[name] = _ready_made(stage.fakes, split.queries, name)
         if isinstance(stage, Pairs) and stage.told_share:

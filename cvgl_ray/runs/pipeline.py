@@ -59,7 +59,7 @@ def _train(worker: Worker, job: Job, engine: Engine, name: str, made: Images | N
         recipe=recipe.as_dict(),
         speed=recipe.speed,
         memory_bytes=worker.memory_bytes,
-        progress=functools.partial(worker.progress, name),
+        progress=functools.partial(worker.advance, name),
     )
 
     def observe(epoch: int) -> dict[str, float]:
@@ -76,15 +76,16 @@ def _train(worker: Worker, job: Job, engine: Engine, name: str, made: Images | N
         job.run.commit_stage(name, job.keys[name])
         storage.remove(storage.join(context.folder, "checkpoints"))
     collectives.barrier()
-    worker.progress(name, "done", 1.0)
+    worker.complete(name, "done")
 
 
 def _score(worker: Worker, job: Job, engine: Engine, name: str) -> None:
     if not job.exam or job.run.score(name, job.exam.key):
         return
-    scores, picture = take_exam(engine, job.exam, functools.partial(worker.progress, f"score {name}", "embedding"))
+    scores, picture = take_exam(engine, job.exam, functools.partial(worker.advance, f"score {name}", "embedding"))
     if collectives.rank() == 0:
         storage.write_table(job.run.file("scores", f"{name}.pca.parquet"), picture)
         summary = summarize(job.exam, scores, find_model(job.run.stage(name)).fingerprint)
         write_scores(job.run.score_file(name), summary, scores)
-    worker.progress(f"score {name}", f"R@1 {scores[0].summary['metrics']['recall@1']:.1f}", 1.0)
+    recall = scores[0].summary["metrics"].get("recall@1")
+    worker.complete(f"score {name}", "done" if recall is None else f"R@1 {recall:.1f}")

@@ -28,7 +28,9 @@ def fetch(run: RunFolder, name: str, key: str) -> str | None:
         if formats.read_record(storage.join(source, "stage.json"), "stage")["key"] != key:
             return None
         files = [file.name for file in storage.list_files(source)]
-        copy_files(source, run.stage(name), [f for f in files if f != "stage.json" and not f.startswith("checkpoints/")])
+        copy_files(
+            source, run.stage(name), [f for f in files if f != "stage.json" and not f.startswith("checkpoints/")]
+        )
     except (OSError, InputError):
         return None
     run.commit_stage(name, key)

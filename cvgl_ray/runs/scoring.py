@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import posixpath
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +11,12 @@ import pyarrow as pa
 import torch
 
 from cvgl_ray import collectives, formats, storage
+from cvgl_ray.data.dataset import Split
 from cvgl_ray.data.images import Images
 from cvgl_ray.evaluation.result import Score
 from cvgl_ray.evaluation.scoring import score
 from cvgl_ray.models.settings import View
 from cvgl_ray.models.stored import StoredModel
-from cvgl_ray.recipes.schema import Precision
 from cvgl_ray.runs.job import Exam
 from cvgl_ray.runs.worker import Worker
 from cvgl_ray.training.engine import Engine
@@ -35,7 +36,7 @@ def take_exam(
         def advance(count: int) -> None:
             nonlocal done
             done += count
-            progress(min(done / total, 1))
+            progress(done / total)
 
         return engine.embed_shard(images, view, advance=advance)
 
@@ -70,18 +71,18 @@ def write_scores(path: str, summary: dict[str, Any], scores: list[Score]) -> Non
     formats.write_record(path, "score", summary)
 
 
-def evaluate_model(worker: Worker, model: StoredModel, precision: Precision, exam: Exam, out: str) -> dict[str, Any]:
+def evaluate_model(worker: Worker, model: StoredModel, exam: Exam) -> tuple[dict[str, Any], list[Score]]:
+    """The model runs in the precision that its recipe asked for."""
     images = sum(len(queries) + len(references) for _, queries, references in exam.splits)
-    engine = worker.engine(model, precision, Speed(), exam.digests, images // collectives.world_size())
-    scores, _ = take_exam(engine, exam, lambda done: worker.progress("evaluate", "embedding", done))
-    summary = summarize(exam, scores, model.fingerprint)
-    if collectives.rank() == 0:
-        write_scores(out, summary, scores)
-    return summary
+    engine = worker.engine(model, model.precision, Speed(), exam.digests, images // collectives.world_size())
+    scores, _ = take_exam(engine, exam, functools.partial(worker.advance, "evaluate", "embedding"))
+    worker.complete("evaluate", "done")
+    return summarize(exam, scores, model.fingerprint), scores
 
 
-def _picture(local_queries: torch.Tensor, references: torch.Tensor, split: Any) -> pa.Table:
+def _picture(local_queries: torch.Tensor, references: torch.Tensor, split: Split) -> pa.Table:
     """The first two principal components of some true pairs' descriptors, both views together."""
+    assert split.pairs is not None
     pairs = torch.as_tensor(split.pairs[:: len(split.pairs) // _PICTURED + 1])
     pairs = pairs[pairs[:, 0].argsort(stable=True)]
     mine = collectives.shard(len(split.queries))

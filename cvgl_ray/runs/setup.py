@@ -40,7 +40,9 @@ class RunSetup:
         self.exam = self._exam(dropped=bool(prepared.notes))
 
     def default_folder(self) -> str:
-        return storage.join(storage.home(), f"{self.recipe.name}-{self.dataset.name}-{formats.digest(self.identity)[:6]}")
+        return storage.join(
+            storage.home(), f"{self.recipe.name}-{self.dataset.name}-{formats.digest(self.identity)[:6]}"
+        )
 
     def open(self, run: RunFolder) -> Job:
         """Start the run or check that it is the same one, and give it its first model and any stage made before."""
@@ -121,4 +123,6 @@ def _write_split(folder: str, split: Split, queries: Images, references: Images)
     storage.write_table(storage.join(folder, "queries.parquet"), table(split.queries, queries))
     storage.write_table(storage.join(folder, "references.parquet"), table(split.references, references))
     pairs = np.empty((0, 2), np.int64) if split.pairs is None else split.pairs
-    storage.write_table(storage.join(folder, "pairs.parquet"), pa.table({"query": pairs[:, 0], "reference": pairs[:, 1]}))
+    storage.write_table(
+        storage.join(folder, "pairs.parquet"), pa.table({"query": pairs[:, 0], "reference": pairs[:, 1]})
+    )

@@ -11,9 +11,9 @@ import torch
 from cvgl_ray import hardware
 from cvgl_ray.data.cache import ImageCache
 from cvgl_ray.data.feed import Decoder, Feed, decode_on_threads
+from cvgl_ray.models.settings import Precision
 from cvgl_ray.models.stored import StoredModel
 from cvgl_ray.models.weights import load_encoder
-from cvgl_ray.recipes.schema import Precision
 from cvgl_ray.training.engine import Engine
 from cvgl_ray.training.settings import Speed
 
@@ -28,7 +28,13 @@ class Worker:
     """How many workers share the machine."""
     decoder: Decoder = decode_on_threads
     progress: Callable[[str, str, float], None] = lambda task, activity, done: None
-    """Told a task's name, what it is doing, and the share of it that is done."""
+    """Told a task's name, what it is doing, and the share of it that is done: 1 only once, at its end."""
+
+    def advance(self, task: str, activity: str, done: float) -> None:
+        self.progress(task, activity, min(done, 0.999))
+
+    def complete(self, task: str, outcome: str) -> None:
+        self.progress(task, outcome, 1.0)
 
     @property
     def memory_bytes(self) -> int:

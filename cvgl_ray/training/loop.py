@@ -76,7 +76,9 @@ def _run_epoch(stage: Stage, schedule: Schedule, epoch: int) -> dict[str, float]
         totals = {name: totals.get(name, 0) + value.float() for name, value in stage.step(batch).items()}
         if batch.step % _CHECK_EVERY == 0 or batch.step == plan.steps - 1:
             _require_finite(stage, epoch, "loss", list(totals.values()))
-        stage.context.progress(f"epoch {epoch + 1}/{schedule.epochs}", (epoch + (batch.step + 1) / plan.steps) / schedule.epochs)
+        stage.context.progress(
+            f"epoch {epoch + 1}/{schedule.epochs}", (epoch + (batch.step + 1) / plan.steps) / schedule.epochs
+        )
     _require_finite(stage, epoch, "model", list(stage.modules.parameters()))
     return {
         "epoch": epoch + 1,

@@ -31,7 +31,9 @@ def write(stage_folder: str, epoch: int, selection: Selection, nearest: Neighbor
     rows = np.concatenate(list(steps.values())).astype(np.int32)
     step_of_row = np.repeat(np.arange(len(steps), dtype=np.int32), [len(pairs) for pairs in steps.values()])
     step = pa.DictionaryArray.from_arrays(step_of_row, list(steps))
-    storage.write_table(path_of(stage_folder, epoch), pa.table({"step": step, "query": rows[:, 0], "reference": rows[:, 1]}))
+    storage.write_table(
+        path_of(stage_folder, epoch), pa.table({"step": step, "query": rows[:, 0], "reference": rows[:, 1]})
+    )
 
 
 def read(stage_folder: str, epoch: int) -> dict[str, np.ndarray]:

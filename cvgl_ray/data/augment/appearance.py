@@ -47,7 +47,9 @@ def recolor(images: torch.Tensor, color: Color, grey: float, draws: Draws) -> to
     matrix = brightness * matrix
 
     if color.shading:
-        coarse = _like(images, (1 + around_zero(color.shading, 1, 4, 4)) * (1 + around_zero(color.shading / 3, 3, 4, 4)))
+        coarse = _like(
+            images, (1 + around_zero(color.shading, 1, 4, 4)) * (1 + around_zero(color.shading / 3, 3, 4, 4))
+        )
         images = images * F.interpolate(coarse, images.shape[2:], mode="bilinear", align_corners=True)
     pixels = images.flatten(2)
     mean_grey = _like(images, _TO_GREY) @ pixels.mean(2, keepdim=True)

@@ -97,7 +97,13 @@ class CycleGanStage(Stage):
             critic = self.discriminate(real, shown)
         self._descend(1, critic.sum() * share)
 
-        losses = {"loss": total, "adversarial": adversarial, "cycle": cycle, "identity": identity, "discriminator": critic}
+        losses = {
+            "loss": total,
+            "adversarial": adversarial,
+            "cycle": cycle,
+            "identity": identity,
+            "discriminator": critic,
+        }
         means = collectives.gather_rows(torch.stack(list(losses.values()), 1)[:count], batch.size).mean(0)
         return dict(zip(losses, means, strict=True))
 

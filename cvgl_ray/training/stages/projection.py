@@ -60,7 +60,9 @@ def write_fakes(
         return formats.digest(png.getvalue())
 
     digests: list[str] = []
-    for digest in ahead(save, zip(mine.tolist(), (image for batch in converted for image in batch), strict=True), 8, 64):
+    for digest in ahead(
+        save, zip(mine.tolist(), (image for batch in converted for image in batch), strict=True), 8, 64
+    ):
         digests.append(digest)
         context.progress("writing images", done + (1 - done) * len(digests) / len(mine))
     shards = collectives.gather_objects(digests)

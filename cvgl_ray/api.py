@@ -1,0 +1,147 @@
+"""The verbs. The command line and the jobs call these."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, Unpack
+
+from cvgl_ray import formats, storage
+from cvgl_ray.data import example
+from cvgl_ray.data.dataset import Dataset
+from cvgl_ray.data.source import Location, Source, SourceOptions, read, resolve
+from cvgl_ray.errors import InputError
+from cvgl_ray.lease import lease
+from cvgl_ray.models.stored import RECORD, find_model
+from cvgl_ray.recipes.choice import METHODS, recipe_for
+from cvgl_ray.recipes.loading import Overrides, load_recipe
+from cvgl_ray.recipes.schema import Recipe
+from cvgl_ray.runs import reuse
+from cvgl_ray.runs.folder import RunFolder
+from cvgl_ray.runs.job import Exam
+from cvgl_ray.runs.setup import RunSetup, is_complete, publish_model
+from cvgl_ray.runtime import cluster
+from cvgl_ray.runtime.display import Display
+from cvgl_ray.runtime.tracking import tracked
+from cvgl_ray.training.settings import Projection
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Trained:
+    path: str
+    """The run's folder, which `evaluate` takes as its model."""
+    scores: dict[str, dict[str, float]]
+    """Test metrics of the `initial` model and after each stage. Empty if the data has no truth."""
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Of the final model."""
+        return next(reversed(self.scores.values()), {})
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    path: str
+    """The JSON file; the predictions are beside it."""
+    summary: dict[str, Any]
+    """What that file holds."""
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self.summary["metrics"]
+
+
+def train(
+    recipe: Location,
+    *,
+    overrides: Overrides = (),
+    out: Location | None = None,
+    workers: int | None = None,
+    quiet: bool = False,
+    **data: Unpack[SourceOptions],
+) -> Trained:
+    """Train a recipe, or resume it. Without data, the generated example is used.
+
+    `recipe` is a built-in one's name, a YAML file, or `pplr` or `steam` for that method's recipe that suits the data.
+    """
+    source, folder = Source(**data), resolve(out, "--out")
+    with Display(quiet=quiet) as display:
+        setup = RunSetup(*_recipe_and_data(str(recipe), overrides, source, display), display.say)
+        run = RunFolder(folder or setup.default_folder())
+        with lease(run.path):
+            job = setup.open(run)
+            with tracked(run, display.say):
+                if not is_complete(job):
+                    from cvgl_ray.runs.pipeline import run_job
+
+                    queries, references = job.material.queries, job.material.references
+                    title = f"Training {job.recipe.name} on {len(queries):,} queries and {len(references):,} references"
+                    needs = [run.file("run.json"), *queries.paths[:1], references.paths[0]]
+                    try:
+                        _on_cluster(functools.partial(run_job, job=job), title, workers, needs, display)
+                    finally:
+                        reuse.offer(run, job.keys)
+                publish_model(job)
+    return Trained(run.path, {stage: score["metrics"] for stage, score in run.scores().items()})
+
+
+def evaluate(
+    model: Location,
+    *,
+    out: Location | None = None,
+    workers: int | None = None,
+    quiet: bool = False,
+    **data: Unpack[SourceOptions],
+) -> Evaluated:
+    """Score a finished run, or a model folder, on a data set's test splits by that data set's own protocol."""
+    stored, path = find_model(resolve(model, "--model") or ""), resolve(out, "--out")
+    if path and (not path.endswith(".json") or storage.is_folder(path)):
+        raise InputError(f"--out {path}: give the name of a .json file. The predictions go beside it.")
+    dataset = read(Source(**data))
+    if not dataset.tests:
+        raise InputError(
+            "There is nothing to score against. Give --pairs FILE.csv, or a benchmark with its test split."
+        )
+    with Display(quiet=quiet) as display:
+        for note in dataset.notes:
+            display.say(note)
+        exam = Exam.of(dataset)
+        name = f"{dataset.name}-{formats.digest([stored.fingerprint, exam.key])[:6]}.json"
+        path = path or storage.join(storage.home(), "evaluations", name)
+
+        from cvgl_ray.runs.scoring import evaluate_model, write_scores
+
+        split = exam.splits[0][0]
+        title = f"Scoring {len(split.queries):,} queries against {len(split.references):,} references"
+        needs = [storage.join(stored.folder, RECORD), split.queries.paths[0], split.references.paths[0]]
+        work = functools.partial(evaluate_model, model=stored, exam=exam)
+        summary, scores = _on_cluster(work, title, workers, needs, display)
+        write_scores(path, summary, scores)
+    return Evaluated(path, summary)
+
+
+def _recipe_and_data(name: str, overrides: Overrides, source: Source, display: Display) -> tuple[Recipe, Dataset]:
+    dataset = read(source) if source.given else None
+    if name in METHODS:
+        name = recipe_for(name, dataset) if dataset else f"{name}-small"
+        display.say(f"Recipe: {name}, chosen for this data")
+    recipe = load_recipe(name, overrides)
+    if dataset is None:
+        street = any(isinstance(stage, Projection) for stage in recipe.stages.values())
+        display.say(f"No data was given: using the generated {'street' if street else 'drone'} example")
+        dataset = example.generate("street" if street else "drone")
+    return recipe, dataset
+
+
+def _on_cluster(work: Callable[[Any], T], title: str, workers: int | None, needs: list[str], display: Display) -> T:
+    if workers is not None and workers < 1:
+        raise InputError(f"--workers {workers}: at least one is needed.")
+    cluster.connect()
+    from cvgl_ray.runtime.workers import choose_team, run_on_workers  # only now, as Ray reads its settings on import
+
+    team = choose_team(workers)
+    display.say(f"{title} with {team}")
+    return run_on_workers(work, team, needs, display.progress)

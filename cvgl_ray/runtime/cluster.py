@@ -1,0 +1,102 @@
+"""Joining the user's Ray cluster, or starting a private one that contacts nobody."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import os
+import shutil
+import site
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from cvgl_ray import storage
+from cvgl_ray.errors import InputError
+
+LOOPBACK_ONLY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # or Ray still reports that reporting is off
+    "RAY_DATA_USAGE_DISABLED": "1",
+    "RAY_DATA_USE_OBSTORE": "0",  # it probes for a cloud region
+    "RAY_GRAFANA_HOST": "DISABLED",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: bind to loopback, and seek no route to the internet
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the working directory
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+_LONGEST_TEMP = 24  # Ray's socket paths add about 80 characters to it, and may have 107 in all
+
+
+def connect() -> None:
+    """Join the cluster at `RAY_ADDRESS`, which a Ray job sets too, or else start one for the life of this process."""
+    address = os.environ.get("RAY_ADDRESS")
+    joining = bool(address) and address != "local"
+    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")  # how soon the end of the work is noticed
+    if not joining and not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+        os.environ.update(LOOPBACK_ONLY)
+    import ray
+
+    if ray.is_initialized():
+        return
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        if not joining:
+            _start_local()
+            return
+        if "://" in str(address):
+            raise InputError(
+                f"RAY_ADDRESS={address} is for submitting jobs. Use `ray job submit -- python jobs/...`, "
+                "or on a node of the cluster set RAY_ADDRESS=auto."
+            )
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+            raise InputError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
+
+
+def private_home(folder: Path) -> dict[str, str]:
+    """An environment for a Ray head that keeps it off the network, and out of the user's home.
+
+    A head asks cloud metadata servers where it is unless its home has a cluster file, and it writes a token there.
+    """
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    real = {
+        "CVGL_CACHE": str(storage.cache_home()),
+        "AWS_CONFIG_FILE": str(Path.home() / ".aws" / "config"),
+        "AWS_SHARED_CREDENTIALS_FILE": str(Path.home() / ".aws" / "credentials"),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    return {name: os.environ.get(name, value) for name, value in real.items()} | {"HOME": str(folder)}
+
+
+def _start_local() -> None:
+    import ray
+    from ray._private import ray_constants
+
+    ray_constants.ENABLE_RAY_CLUSTER = False  # read from the environment when Ray was imported, maybe before us
+    parent = tempfile.gettempdir()
+    folder = Path(tempfile.mkdtemp(prefix="cvgl", dir=parent if len(parent) + 13 <= _LONGEST_TEMP else "/tmp"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with _environment(private_home(folder)):
+        ray.init(
+            "local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False, _temp_dir=str(folder)
+        )
+    atexit.register(ray.shutdown)  # runs first
+
+
+@contextlib.contextmanager
+def _environment(changes: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in changes}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,33 @@
+"""Ray Data decodes images anywhere on the cluster and streams them, in order, to the worker that asked.
+
+The decoding tasks import this module, so it must not import torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import ray.data
+
+from cvgl_ray.data.decode import read_image
+
+_BLOCK_BYTES = 16_000_000
+
+
+def decode_on_cluster(paths: list[str], size: tuple[int, int], *, tasks: int) -> Iterator[np.ndarray]:
+    length = int(np.clip(_BLOCK_BYTES // (3 * size[0] * size[1]), 1, max(32, len(paths) // (4 * tasks))))
+    blocks = [{"paths": paths[start : start + length]} for start in range(0, len(paths), length)]
+    dataset = ray.data.from_items(blocks, override_num_blocks=len(blocks))
+    dataset.context.execution_options.preserve_order = True
+    dataset.context.enable_progress_bars = False
+    # Half a CPU, so that the tasks fit beside the workers' reservations even on a one-CPU node.
+    decoded = dataset.map_batches(
+        _decode, fn_args=(size,), batch_size=1, num_cpus=0.5, compute=ray.data.TaskPoolStrategy(size=tasks)
+    )
+    for block in decoded.iter_batches(batch_size=None, prefetch_batches=2):
+        yield from block["pixels"]
+
+
+def _decode(block: dict[str, np.ndarray], size: tuple[int, int]) -> dict[str, np.ndarray]:
+    return {"pixels": np.stack([read_image(str(path), size) for path in block["paths"][0]])}

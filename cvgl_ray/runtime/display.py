@@ -1,0 +1,54 @@
+"""One progress display on standard error: live bars in a terminal, and a line now and then in a log."""
+
+from __future__ import annotations
+
+import datetime
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
+
+_LOG_INTERVAL_S = 30
+
+
+class Display:
+    def __init__(self, *, quiet: bool = False) -> None:
+        self.console = Console(stderr=True, quiet=quiet, highlight=False, markup=False, soft_wrap=True)
+        columns = (TextColumn("{task.description:<18}"), BarColumn(30), TextColumn("{task.fields[detail]}"))
+        self.bars = Progress(*columns, console=self.console, disable=quiet or not self.console.is_terminal)
+        self.rows: dict[str, TaskID] = {}
+        self.starts: dict[str, tuple[float, float]] = {}
+        self.logged = 0.0
+
+    def __enter__(self) -> Self:
+        if not self.bars.disable:
+            self.bars.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self.bars.disable:
+            self.bars.stop()
+
+    def say(self, message: str) -> None:
+        self.console.print(message)
+
+    def progress(self, task: str, activity: str, done: float) -> None:
+        now = time.monotonic()
+        started, first = self.starts.setdefault(task, (now, done))  # a resumed stage does not start at zero
+        if done >= 1:
+            detail = f"{activity}, {_clock(now - started)}"
+        elif done > first:
+            detail = f"{activity}, ETA {_clock((now - started) * (1 - done) / (done - first))}"
+        else:
+            detail = activity
+        if task not in self.rows:
+            self.rows[task] = self.bars.add_task(task, total=1, detail=detail)
+        self.bars.update(self.rows[task], completed=done, detail=detail)
+        if self.bars.disable and (done >= 1 or now - max(self.logged, started) > _LOG_INTERVAL_S):
+            self.say(f"{task}: {detail}")
+            self.logged = now
+
+
+def _clock(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
