@@ -13,6 +13,8 @@ from cvgl_ray.models.settings import Architecture, View
 
 VIEWS: tuple[View, View] = ("query", "reference")
 
+_FLAT = 0.03  # standardising leaves a featureless image flat, instead of magnifying its noise
+
 
 class Encoder(nn.Module):
     """Parts that both views use are stored once, under `shared`; the others under `query` and `reference`."""
@@ -40,9 +42,20 @@ class Encoder(nn.Module):
         """(B, 3, H, W) images in [0, 1] to (B, D) float32. `chances` drives stochastic depth (see `Backbone`)."""
         backbone = self.backbone(view)
         backbone.set_chances(chances)
+        if self.architecture.standardize:
+            centred = images - images.mean((2, 3), keepdim=True)
+            spread = centred.square().mean((1, 2, 3), keepdim=True).add(_FLAT**2).sqrt()
+            images = centred * (backbone.std / spread) + backbone.mean
         features = backbone(images.contiguous(memory_format=torch.channels_last), self.architecture.head == "average")
         with torch.autocast(images.device.type, enabled=False):
             return F.normalize(self.heads[self._head_key(view)](features.float()), dim=1)
+
+    def describe(self, images: torch.Tensor, view: View) -> torch.Tensor:
+        """The descriptors that are searched: `forward`, averaged over the architecture's turns."""
+        if self.architecture.turns == 1:
+            return self(images, view)
+        turned = [self(images.rot90(count, (2, 3)), view) for count in range(0, 4, 4 // self.architecture.turns)]
+        return F.normalize(torch.stack(turned).sum(0), dim=1)
 
     def _backbone_key(self, view: View) -> str:
         return "shared" if self.architecture.shared else view

@@ -34,6 +34,10 @@ class Architecture(Settings):
     """Likewise for overhead images."""
     drop_path: float = Field(0.0, ge=0, lt=1)
     """Stochastic depth of the last block."""
+    standardize: bool = False
+    """Give every image the same mean colour and contrast before the backbone sees it."""
+    turns: Literal[1, 2, 4] = 1
+    """Outside training steps, average the descriptors of this many turns of each image. For overhead photos."""
 
     @property
     def one_head(self) -> bool:
@@ -43,9 +47,11 @@ class Architecture(Settings):
         return self.query_size if view == "query" else self.reference_size
 
     @model_validator(mode="after")
-    def _attention_fits_one_size(self) -> Self:
+    def _sizes_fit(self) -> Self:
         if self.head != "average" and self.one_head and self.query_size != self.reference_size:
             raise ValueError(f"a {self.head} head fits one image size: make the sizes equal, or set shared_head=false")
+        if self.turns == 4 and any(height != width for height, width in (self.query_size, self.reference_size)):
+            raise ValueError("turns=4 needs square sizes")
         return self
 
 

@@ -2,16 +2,18 @@
 model:
   backbone: convnext_atto.d2_in1k
   head: average
-  query_size: [96, 96]
+  turns: 4
+  query_size: [64, 64]
   reference_size: [96, 96]
 stages:
   cold_start:
     kind: simulated_views
     epochs: 10
     batches: {size: 48, min_steps: 30}
-    lr: 1.0e-3
+    lr: 5.0e-4
+    frozen: &frozen [stem.*, stages.0.*, '*.conv_dw.*']
     warmup_epochs: 0.5
-    source_size: [160, 160]
+    source_size: [128, 128]
     augment:
       mirror: 0.5
       query:
@@ -28,7 +30,8 @@ stages:
     selector: {name: steam}
     epochs: 10
     batches: {size: 48, min_steps: 20}
-    lr: 5.0e-4
+    lr: 1.5e-4
+    frozen: *frozen
     warmup_epochs: 0.5
     augment:
       mirror: 0.5

@@ -80,4 +80,4 @@ class Engine:
         count, missing = len(images), self._batch_size(view) - len(images)
         if self.compiled and missing:
             images = torch.cat([images, images.new_zeros((missing, *images.shape[1:]))])
-        return self.encoder(images, view)[:count]
+        return self.encoder.describe(images, view)[:count]
