@@ -1,0 +1,113 @@
+"""What a page is made of. Every string here is plain text, which the template escapes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+ABSENT = "\N{EN DASH}"
+
+
+@dataclass(frozen=True)
+class Note:
+    """In the text of a note, an introduction or a caption, `backticks` mark code."""
+
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Pen:
+    color: str
+    dashes: tuple[float, ...] = ()
+    width: float = 1.8
+    marker: str = "o"
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    aside: str = ""
+    """Follows the text, more quietly."""
+    bar: float | None = None
+    """Per cent of the cell to shade."""
+    pen: Pen | None = None
+    """Shown as a sample of the line."""
+    strong: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell | str]]
+    caption: str = ""
+    text_columns: int = 1
+    """So many columns at the left hold words, and the rest numbers."""
+    folded: bool = False
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    uri: str
+    legend: Sequence[tuple[str, Pen]] = ()
+    caption: str = ""
+    dots: bool = False
+
+
+@dataclass(frozen=True)
+class Charts:
+    charts: Sequence[Chart]
+    per_row: int = 3
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    uri: str | None
+    """None if the file cannot be shown."""
+    label: str
+    right: bool | None = None
+    """Whether a retrieved reference is a true match."""
+
+
+@dataclass(frozen=True)
+class Strip:
+    name: str
+    detail: str
+    pictures: Sequence[Picture]
+
+
+@dataclass(frozen=True)
+class Gallery:
+    title: str
+    strips: Sequence[Strip]
+
+
+@dataclass(frozen=True)
+class Listing:
+    title: str
+    text: str
+
+
+Block = Note | Table | Charts | Gallery | Listing
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Block]
+    introduction: str = ""
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    subtitle: str
+    sections: Sequence[Section]
+    marks: Sequence[str] = ()
+    """What a reader must know before quoting a figure: `subset`, `unfinished`."""
+    facts: dict[str, str] = field(default_factory=dict)
+    headlines: dict[str, Cell] = field(default_factory=dict)
+    notes: Sequence[Note] = ()

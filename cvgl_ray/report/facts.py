@@ -1,0 +1,127 @@
+"""What a run's folder holds so far, each part read once."""
+
+from __future__ import annotations
+
+import functools
+import posixpath
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cvgl_ray import storage
+from cvgl_ray.recipes.schema import INITIAL
+from cvgl_ray.report.funnel import Funnel, Truth, read_funnel
+from cvgl_ray.runs.folder import RunFolder
+
+Curve = dict[int, float]
+"""A value by the number of a stage's epoch."""
+
+IMAGE_KINDS = ("projection", "cyclegan")
+_BOOKKEEPING = ("epoch", "steps", "batch", "lr", "temperature")
+
+
+@dataclass(frozen=True, eq=False)
+class Outcomes:
+    """An entry for each test query that has a true match."""
+
+    rows: np.ndarray
+    """Where it is in the predictions."""
+    ranks: np.ndarray
+    positive: np.ndarray
+    """Similarity to the best true match."""
+    negative: np.ndarray
+    """Similarity to the best wrong reference, NaN if there is none."""
+
+    @property
+    def margins(self) -> np.ndarray:
+        return self.positive - self.negative
+
+
+class Facts:
+    """The recipe is read as stored, unvalidated, so that a run with someone else's selector still gets its page."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.run, self.record = run, run.record()
+        self.name = posixpath.basename(run.path.rstrip("/"))
+        self.recipe: dict[str, Any] = self.record["recipe"]
+        self.stages: dict[str, dict[str, Any]] = self.recipe["stages"]
+        self.encoder_stages = [name for name, stage in self.stages.items() if stage["kind"] not in IMAGE_KINDS]
+        # A running job goes on writing. Reading in this order never shows a stage as done with half its history.
+        scores = {name: run.score(name, self.record["test"]) for name in (INITIAL, *self.encoder_stages)}
+        self.scores = {name: score for name, score in scores.items() if score}
+        self.finished = {name: run.finished(name) for name in self.stages}
+        self.histories = {name: run.history(name) for name in self.stages}
+
+    @property
+    def complete(self) -> bool:
+        return all(self.finished.values()) and (not self.record["test"] or self.final is not None)
+
+    @property
+    def final(self) -> dict[str, Any] | None:
+        """The score of the run's result, which no earlier stage's stands in for."""
+        return self.scores.get(self.encoder_stages[-1])
+
+    def train_size(self, view: str) -> int:
+        return int(self.record["identity"][view].split()[0])
+
+    def table(self, split: str, name: str) -> pa.Table:
+        return storage.read_table(self.run.file("data", split, f"{name}.parquet"))
+
+    def pairs(self, split: str) -> np.ndarray:
+        table = self.table(split, "pairs")
+        return np.column_stack([table["query"].to_numpy(), table["reference"].to_numpy()])
+
+    def predictions(self, stage: str, *columns: str) -> pa.Table:
+        """Only these columns are decoded: the references' names are most of the file."""
+        data = storage.read_bytes(self.run.file("scores", f"{stage}.predictions.parquet"))
+        return pq.ParquetFile(pa.BufferReader(data)).read(list(columns))
+
+    @functools.cached_property
+    def outcomes(self) -> dict[str, Outcomes]:
+        found = {}
+        for stage in self.scores:
+            table = self.predictions(stage, "rank", "positive_score", "hardest_negative_score")
+            ranks, positive, negative = (column.to_numpy().astype(np.float64) for column in table.columns)
+            if len(rows := np.flatnonzero(np.isfinite(ranks))):
+                found[stage] = Outcomes(rows, ranks[rows].astype(np.int64), positive[rows], negative[rows])
+        return found
+
+    @functools.cached_property
+    def funnels(self) -> dict[str, Funnel]:
+        """Of the stages that select pairs and have finished an epoch."""
+        stages = [name for name in self.stages if self.stages[name]["kind"] == "pairs" and self.histories[name]]
+        if not stages:
+            return {}
+        truth = Truth(self.pairs("train"), self.train_size("queries"))
+        return {name: read_funnel(self.run.stage(name), self.histories[name], truth) for name in stages}
+
+    def losses(self, stage: str) -> dict[str, Curve]:
+        rows = self.histories[stage]
+        names = [key for row in rows[:1] for key in row if key not in _BOOKKEEPING]
+        names = [name for name in names if "/" not in name and not name.endswith("_seconds")]
+        return {name: {row["epoch"]: row[name] for row in rows} for name in names}
+
+    def test_curve(self, stage: str, metric: str) -> Curve:
+        """From epoch 0, the model that the stage was given, to the one that it left."""
+        order = [INITIAL, *self.encoder_stages]
+        key = f"test/{metric}"
+        curve = {row["epoch"]: row[key] for row in self.histories[stage] if key in row and self.record["test"]}
+        for epoch, name in ((0, order[order.index(stage) - 1]), (self.stages[stage]["epochs"], stage)):
+            if name in self.scores and metric in self.scores[name]["metrics"]:
+                curve[epoch] = self.scores[name]["metrics"][metric]
+        return dict(sorted(curve.items()))
+
+    def train_curve(self, stage: str) -> Curve:
+        """R@1 on the training images. An epoch selects its pairs with the model that the epoch before left."""
+        precision = self.funnels[stage].curve("nearest", "precision") if stage in self.funnels else {}
+        return {epoch - 1: value for epoch, value in precision.items()}
+
+    def seconds(self, stage: str, part: str) -> float:
+        return sum(row[f"{part}_seconds"] for row in self.histories[stage])
+
+    @property
+    def total_seconds(self) -> float:
+        return sum(self.seconds(stage, part) for stage in self.stages for part in ("plan", "train"))

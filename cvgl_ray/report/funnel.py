@@ -1,0 +1,93 @@
+"""How many pairs each filtering step kept in each epoch, and how many of them were right."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from cvgl_ray import storage
+from cvgl_ray.training import selections
+
+_QUERY_BUDGET = 2_000_000  # queries times epochs that are joined with the truth, which takes about half a second
+_FEWEST_EPOCHS = 12
+
+
+@dataclass(frozen=True)
+class Step:
+    count: int
+    coverage: float
+    """Per cent of the training queries."""
+    precision: float | None
+    """Per cent of the pairs. None without truth, or without pairs."""
+
+
+@dataclass(frozen=True)
+class Funnel:
+    epochs: dict[int, dict[str, Step]]
+    """Each epoch's steps, in order. Of a long and large run only evenly spaced epochs, with the first and last."""
+    thinned: bool
+    has_truth: bool
+
+    def curve(self, step: str, measure: Literal["coverage", "precision"]) -> dict[int, float]:
+        values = {epoch: getattr(steps[step], measure) for epoch, steps in self.epochs.items() if step in steps}
+        return {epoch: value for epoch, value in values.items() if value is not None}
+
+
+class Truth:
+    """The true training pairs. Most queries have one at most, and those are answered by a look-up."""
+
+    def __init__(self, pairs: np.ndarray, query_count: int) -> None:
+        self.known, self.query_count = bool(len(pairs)), query_count
+        self._one = np.full(query_count, -1, np.int32)
+        self._one[pairs[:, 0]] = pairs[:, 1]
+        further = pairs[self._one[pairs[:, 0]] != pairs[:, 1]]
+        self._further = np.sort(further[:, 0] << 32 | further[:, 1])
+
+    def holds(self, queries: np.ndarray, references: np.ndarray) -> np.ndarray:
+        right = self._one[queries] == references
+        if len(self._further):
+            codes = queries.astype(np.int64) << 32 | references
+            right |= self._further.take(self._further.searchsorted(codes), mode="clip") == codes
+        return right
+
+
+def spaced(items: list[Any], count: int) -> list[Any]:
+    """At most `count` of the items, evenly spaced from the first to the last."""
+    return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(count, len(items)))]
+
+
+def read_funnel(stage_folder: str, history: list[dict[str, Any]], truth: Truth) -> Funnel:
+    rows = spaced(history, max(_FEWEST_EPOCHS, _QUERY_BUDGET // truth.query_count))
+
+    def read(row: dict[str, Any]) -> dict[str, Step]:
+        try:
+            table = storage.read_table(selections.path_of(stage_folder, row["epoch"]))
+        except FileNotFoundError:  # the selections are bulky, and may have been deleted
+            return {}
+        return _steps(table, row, truth)
+
+    with ThreadPoolExecutor(8) as pool:
+        epochs = {row["epoch"]: steps for row, steps in zip(rows, pool.map(read, rows), strict=True) if steps}
+    return Funnel(epochs, len(rows) < len(history), truth.known)
+
+
+def _steps(table: pa.Table, row: dict[str, Any], truth: Truth) -> dict[str, Step]:
+    labels = table["step"].combine_chunks()
+    queries, numbers = table["query"].to_numpy(), labels.indices.to_numpy()
+    right = truth.holds(queries, table["reference"].to_numpy())
+    found = {}
+    for number, name in enumerate(labels.dictionary.to_pylist()):
+        mine = numbers == number
+        if count := int(np.count_nonzero(mine)):
+            covered = np.zeros(truth.query_count, bool)
+            covered[queries[mine]] = True
+            precision = 100 * np.count_nonzero(right & mine) / count if truth.known else None
+            found[name] = Step(count, 100 * np.count_nonzero(covered) / truth.query_count, precision)
+    # The history also names the steps that left nothing, which the file cannot.
+    names = [key.removeprefix("count/") for key in row if key.startswith("count/")]
+    first = [selections.NEAREST] if selections.NEAREST in found else []
+    return {name: found.get(name, Step(0, 0.0, None)) for name in (*first, *names)}

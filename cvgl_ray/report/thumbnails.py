@@ -1,0 +1,57 @@
+"""Small copies of images, to go inside the page."""
+
+from __future__ import annotations
+
+import io
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from PIL import Image
+
+from cvgl_ray import formats, storage
+from cvgl_ray.data.decode import decode, read_size
+from cvgl_ray.errors import InputError
+from cvgl_ray.report.charts import data_uri
+
+_HEIGHT, _WIDEST = 144, 512
+
+
+class ImageFile(NamedTuple):
+    name: str
+    path: str
+    digest: str | None = None
+    """Of the file that the run saw. Another picture at its path is not shown in its place."""
+
+
+def thumbnails(files: Iterable[ImageFile]) -> dict[ImageFile, str | None]:
+    """Each file as a data URI, or None if it is gone, changed or unreadable."""
+    unreachable = threading.Event()
+
+    def make(file: ImageFile) -> str | None:
+        remote = storage.is_s3(file.path)
+        try:
+            return None if remote and unreachable.is_set() else _thumbnail(file)
+        except (FileNotFoundError, InputError):
+            return None
+        except OSError:
+            if remote:  # every further request would wait as long to fail
+                unreachable.set()
+            return None
+
+    distinct = list(dict.fromkeys(files))
+    with ThreadPoolExecutor(16) as pool:
+        return dict(zip(distinct, pool.map(make, distinct), strict=True))
+
+
+def _thumbnail(file: ImageFile) -> str | None:
+    data = storage.read_bytes(file.path)
+    changed = file.digest is not None and not file.digest.startswith(formats.digest(data))  # one hash, cut shorter
+    if changed or not (size := read_size(file.path)):
+        return None
+    scale = min(_HEIGHT / size[0], _WIDEST / size[1], 1)
+    pixels = decode(data, (max(1, round(size[0] * scale)), max(1, round(size[1] * scale))))
+    jpeg = io.BytesIO()
+    Image.fromarray(pixels).save(jpeg, "JPEG", quality=72, optimize=True)
+    return data_uri(jpeg.getvalue(), "image/jpeg")
