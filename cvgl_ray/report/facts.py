@@ -79,15 +79,19 @@ class Facts:
         data = storage.read_bytes(self.run.file("scores", f"{stage}.predictions.parquet"))
         return pq.ParquetFile(pa.BufferReader(data)).read(list(columns))
 
+    def outcomes(self, stage: str) -> Outcomes | None:
+        """None if no test query has a true match."""
+        table = self.predictions(stage, "rank", "positive_score", "hardest_negative_score")
+        ranks, positive, negative = (column.to_numpy().astype(np.float64) for column in table.columns)
+        rows = np.flatnonzero(np.isfinite(ranks))
+        return Outcomes(rows, ranks[rows].astype(np.int64), positive[rows], negative[rows]) if len(rows) else None
+
     @functools.cached_property
-    def outcomes(self) -> dict[str, Outcomes]:
-        found = {}
-        for stage in self.scores:
-            table = self.predictions(stage, "rank", "positive_score", "hardest_negative_score")
-            ranks, positive, negative = (column.to_numpy().astype(np.float64) for column in table.columns)
-            if len(rows := np.flatnonzero(np.isfinite(ranks))):
-                found[stage] = Outcomes(rows, ranks[rows].astype(np.int64), positive[rows], negative[rows])
-        return found
+    def all_outcomes(self) -> dict[str, Outcomes]:
+        return {stage: found for stage in self.scores if (found := self.outcomes(stage))}
+
+    def recipe_text(self) -> str:
+        return storage.read_bytes(self.run.file("recipe.yaml")).decode()
 
     @functools.cached_property
     def funnels(self) -> dict[str, Funnel]:

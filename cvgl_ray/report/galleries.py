@@ -33,10 +33,10 @@ class _Row(NamedTuple):
 
 
 def hits_and_misses(run: Facts) -> list[Section]:
-    if not run.outcomes:
+    if not run.all_outcomes:
         return []
-    *earlier, stage = run.outcomes
-    found, before = run.outcomes[stage], run.outcomes[earlier[-1]] if earlier else None
+    *earlier, stage = run.all_outcomes
+    found, before = run.all_outcomes[stage], run.all_outcomes[earlier[-1]] if earlier else None
     hit = found.ranks == 1
     kinds = {"Hits": hit, "Misses": ~hit}
     if before:

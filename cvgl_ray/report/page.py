@@ -11,6 +11,7 @@ from cvgl_ray import storage
 from cvgl_ray.errors import InputError
 from cvgl_ray.report import galleries, learning, retrieval, summary
 from cvgl_ray.report.blocks import Listing, Page, Section
+from cvgl_ray.report.comparison import comparison_page
 from cvgl_ray.report.facts import Facts
 from cvgl_ray.runs.folder import RunFolder
 
@@ -21,7 +22,7 @@ def render(runs: list[RunFolder]) -> str:
     if not distinct:
         raise InputError("A report needs at least one run.")
     facts = [Facts(run) for run in distinct.values()]
-    page = _run_page(facts[0])
+    page = _run_page(facts[0]) if len(facts) == 1 else comparison_page(facts)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("cvgl_ray.report"),
         autoescape=True,
@@ -34,7 +35,6 @@ def render(runs: list[RunFolder]) -> str:
 
 
 def _run_page(run: Facts) -> Page:
-    recipe = storage.read_bytes(run.run.file("recipe.yaml")).decode()
     repeat = "Every setting, resolved. `cvgl train` takes this as a file: it is `recipe.yaml` in the run's folder."
     sections = [
         summary.scores(run),
@@ -45,7 +45,7 @@ def _run_page(run: Facts) -> Page:
         *retrieval.descriptors(run),
         *galleries.hits_and_misses(run),
         *galleries.cold_start(run),
-        Section("Recipe", [Listing("recipe.yaml", recipe)], repeat),
+        Section("Recipe", [Listing("recipe.yaml", run.recipe_text())], repeat),
     ]
     return Page(
         f"{run.recipe['name']} on {run.record['dataset']}",

@@ -26,12 +26,12 @@ class Sample(NamedTuple):
 
 
 def distributions(run: Facts) -> list[Section]:
-    if not run.outcomes:
+    if not run.all_outcomes:
         return []
     # The last model has the first pen, whatever the number of stages.
-    pens = {stage: pen(place) for place, stage in enumerate(reversed(run.outcomes))} | {INITIAL: Pen(GREY, DOTTED)}
-    samples = [Sample(moment(stage), pens[stage], [found]) for stage, found in run.outcomes.items()]
-    stage, last = list(run.outcomes.items())[-1]
+    pens = {stage: pen(place) for place, stage in enumerate(reversed(run.all_outcomes))} | {INITIAL: Pen(GREY, DOTTED)}
+    samples = [Sample(moment(stage), pens[stage], [found]) for stage, found in run.all_outcomes.items()]
+    stage, last = list(run.all_outcomes.items())[-1]
     lines = _densities(
         [("true match", Pen(BLUE), [last.positive]), ("best wrong reference", Pen(VERMILION, DASHED), [last.negative])]
     )
@@ -109,7 +109,7 @@ def _densities(groups: Sequence[tuple[str, Pen, list[np.ndarray]]]) -> list[Line
 
 def _standings(run: Facts) -> Table:
     rows, before = [], None
-    for stage, found in run.outcomes.items():
+    for stage, found in run.all_outcomes.items():
         medians = [number(_median(values), 3) for values in (found.margins, found.positive, found.negative)]
         changes = [number(share, 1) for share in rank_changes(before, found)] if before else [ABSENT] * 3
         rows.append([moment(stage), f"{np.median(found.ranks):,g}", *medians, *changes])
