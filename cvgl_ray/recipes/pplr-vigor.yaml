@@ -1,0 +1,2 @@
+description: PPLR adapted to VIGOR, untuned; no paper has this row
+extends: [_pplr, _vigor]
