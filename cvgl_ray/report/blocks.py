@@ -14,6 +14,8 @@ class Note:
 
     text: str
     warning: bool = False
+    names: Sequence[str] = ()
+    """Files, runs or groups that the text leads up to, shown exactly as they are."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,10 @@ class Chart:
 class Charts:
     charts: Sequence[Chart]
     per_row: int = 3
+
+    @property
+    def share_a_legend(self) -> bool:
+        return len(self.charts) > 1 and all(chart.legend == self.charts[0].legend for chart in self.charts)
 
 
 @dataclass(frozen=True)

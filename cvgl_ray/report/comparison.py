@@ -24,7 +24,7 @@ _SPREAD = "Mean \N{PLUS-MINUS SIGN} sample standard deviation over a group's run
 def comparison_page(runs: list[Facts]) -> Page:
     groups = group_runs(runs)
     tests: dict[str | None, list[Group]] = {}
-    for group in sorted(groups, key=lambda group: not group.runs[0].record["test"]):
+    for group in groups:
         tests.setdefault(group.runs[0].record["test"], []).append(group)
     sections = []
     for place, (test, members) in enumerate(tests.items(), 1):
@@ -40,20 +40,21 @@ def comparison_page(runs: list[Facts]) -> Page:
 
 
 def _warnings(groups: list[Group], tests: int) -> list[Note]:
-    runs, notes = [run for group in groups for run in group.runs], []
+    runs = [run for group in groups for run in group.runs]
+    notes: dict[str, list[str]] = {}
     if tests > 1:
-        notes.append(
+        text = (
             f"These runs were scored on {tests} different tests: images, pairs or protocol differ. Each test has its "
             "own tables and charts, and figures from one cannot be compared with another's."
         )
-    if any(run.record["subset"] for run in runs):
-        notes.append(summary.SUBSET)
+        notes[text] = []
+    if subsets := [run.record["dataset"] for run in runs if run.record["subset"]]:
+        notes[f"{summary.SUBSET} This holds for"] = list(dict.fromkeys(subsets))
     if unfinished := [run.name for run in runs if not run.complete]:
-        notes.append(f"Unfinished: {', '.join(unfinished)}. A run counts in the stages and epochs that it has reached.")
-    for group in groups:
-        if len({run.recipe["seed"] for run in group.runs}) < len(group.runs):
-            notes.append(f"Some runs of {group.label} have the same seed, so their spread understates that over seeds.")
-    return [Note(text, warning=True) for text in notes]
+        notes["A run counts only in the stages and epochs that it has reached. Unfinished:"] = unfinished
+    if repeats := [g.label for g in groups if len({run.recipe["seed"] for run in g.runs}) < len(g.runs)]:
+        notes["Some runs have the same seed, so the spread understates that over seeds in"] = repeats
+    return [Note(text, warning=True, names=names) for text, names in notes.items()]
 
 
 def _on_one_test(groups: list[Group]) -> list[Section]:
@@ -65,7 +66,7 @@ def _on_one_test(groups: list[Group]) -> list[Section]:
     else:
         untested = not groups[0].runs[0].record["test"]
         text = summary.NO_TEST if untested else "No stage has been scored yet."
-        sections.append(Section("Scores", [Note(f"{'; '.join(group.label for group in groups)}. {text}")]))
+        sections.append(Section("Scores", [Note(f"{text} This holds for", names=[group.label for group in groups])]))
     if curves := _curves(groups):
         introduction = "Lines are means, and bands one standard deviation each way. Epochs count within each stage."
         sections.append(Section("Curves", curves, introduction))
@@ -141,7 +142,7 @@ def _curves(groups: list[Group]) -> list[Block]:
 
     runs = [run for group in groups for run in group.runs]
     started = [stage for stage in all_keys(run.stages for run in runs) if any(r.histories.get(stage) for r in runs)]
-    return [Charts(of_stage(stage), 2) for stage in started]
+    return [Charts(charts[i : i + 2], 2) for charts in map(of_stage, started) for i in range(0, len(charts), 2)]
 
 
 def _ranks(groups: list[Group]) -> list[Section]:
@@ -176,7 +177,7 @@ def _settings(groups: list[Group]) -> Section:
     blocks: list[Block] = []
     if keys := all_keys(group.differences for group in groups):
         rows = [[key, *(group.differences.get(key, ABSENT) for group in groups)] for key in keys]
-        columns = ["Setting", *(group.label.partition(":")[0] for group in groups)]
+        columns = ["Setting", *(group.letter for group in groups)]
         caption = "A setting that only some groups have is listed only if those disagree."
         blocks.append(Table("Where the groups differ", columns, rows, caption, text_columns=len(columns)))
     blocks += [Listing(f"The recipe of {group.label}", group.runs[0].recipe_text()) for group in groups]

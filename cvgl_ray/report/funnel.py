@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,7 +13,7 @@ import pyarrow as pa
 from cvgl_ray import storage
 from cvgl_ray.training import selections
 
-_QUERY_BUDGET = 2_000_000  # queries times epochs that are joined with the truth, which takes about half a second
+_QUERY_BUDGET = 3_600_000  # queries times epochs joined with the truth: all of 100 epochs of CVUSA, in under a second
 _FEWEST_EPOCHS = 12
 
 
@@ -55,13 +56,10 @@ class Truth:
         return right
 
 
-def spaced(items: list[Any], count: int) -> list[Any]:
-    """At most `count` of the items, evenly spaced from the first to the last."""
-    return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(count, len(items)))]
-
-
-def read_funnel(stage_folder: str, history: list[dict[str, Any]], truth: Truth) -> Funnel:
-    rows = spaced(history, max(_FEWEST_EPOCHS, _QUERY_BUDGET // truth.query_count))
+def read_funnel(stage_folder: str, history: list[dict[str, Any]], planned_epochs: int, truth: Truth) -> Funnel:
+    # From the planned length, so that a run and its unfinished twin are read at the same epochs.
+    stride = math.ceil(planned_epochs / max(_FEWEST_EPOCHS, _QUERY_BUDGET // truth.query_count))
+    rows = [*history[:-1:stride], history[-1]]
 
     def read(row: dict[str, Any]) -> dict[str, Step]:
         try:

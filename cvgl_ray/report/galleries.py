@@ -13,9 +13,8 @@ from cvgl_ray import storage
 from cvgl_ray.data.wording import count
 from cvgl_ray.report.blocks import Block, Gallery, Note, Picture, Section, Strip
 from cvgl_ray.report.facts import IMAGE_KINDS, Facts
-from cvgl_ray.report.funnel import spaced
 from cvgl_ray.report.thumbnails import ImageFile, thumbnails
-from cvgl_ray.report.wording import moment, number
+from cvgl_ray.report.wording import moment, number, spaced
 from cvgl_ray.training import fakes
 
 _QUERIES, _RETRIEVED, _PANORAMAS = 12, 4, 5
@@ -93,7 +92,7 @@ def cold_start(run: Facts) -> list[Section]:
     queries, references, pairs = run.table("train", "queries"), run.table("train", "references"), run.pairs("train")
     folders = {folder: _by_stem(folder) for folder in sorted(supplied)}
     rows = []
-    for query in spaced(list(range(len(queries))), _PANORAMAS):
+    for query in spaced(range(len(queries)), _PANORAMAS):
         panorama = _file(queries, query)
         slots = [_Slot(panorama, "panorama")]
         for stage in made:
@@ -127,10 +126,10 @@ def _illustrate(galleries: dict[str, list[_Row]]) -> list[Block]:
     blocks: list[Block] = []
     if lost := [file.path for file, uri in uris.items() if uri is None]:
         text = (
-            f"{len(lost)} of these {len(uris)} images have moved, changed or cannot be read from here, such as "
-            f"{lost[0]}. To see them, put them back, or repeat the training command with the data's new place."
+            f"{len(lost)} of these {len(uris)} images have moved, changed or cannot be read from here. If the data has "
+            "moved, the same `cvgl train` command with its new place mends this, and trains nothing again. The first is"
         )
-        blocks.append(Note(text, warning=True))
+        blocks.append(Note(text, warning=True, names=lost[:1]))
     for title, rows in galleries.items():
         strips = [
             Strip(slots[0].file.name, detail, [Picture(s.file.name, uris[s.file], s.label, s.right) for s in slots])

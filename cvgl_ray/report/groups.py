@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from dataclasses import dataclass
+from statistics import multimode
 from typing import Any
 
 from cvgl_ray import formats
@@ -15,13 +17,14 @@ from cvgl_ray.runs.identity import flatten
 
 _KEYS_IN_A_LABEL = 3
 _PATHS = ("model.weights", "model.start_from", ".fakes")
-_LEFT_OUT = "null"  # as an override spells it
+_PRESENT, _LEFT_OUT = "present", "null"  # of a stage; an override spells the second so
 _DERIVED = ("stage order", "training data")
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
     runs: list[Facts]
+    letter: str
     label: str
     pen: Pen
     differences: dict[str, str]
@@ -29,18 +32,24 @@ class Group:
 
 
 def group_runs(runs: list[Facts]) -> list[Group]:
-    """In the order in which they were given. A group's runs have one test, so that their scores can be averaged."""
+    """Test by test, and otherwise in the order given. A group has one test, so that its scores can be averaged."""
+    tests = sorted(dict.fromkeys(run.record["test"] for run in runs), key=lambda test: test is None)
     members: dict[str, list[Facts]] = {}
-    for run in runs:
+    for run in sorted(runs, key=lambda run: tests.index(run.record["test"])):
         members.setdefault(formats.digest([_settings(run), run.record["test"]]), []).append(run)
     firsts = [group[0] for group in members.values()]
     differences = _differences(firsts)
-    recipes = [run.recipe["name"] for run in firsts]
-    groups = []
-    for place, group in enumerate(members.values()):
-        words = _words(differences[place], recipes[place], recipes_differ=len(set(recipes)) > 1)
-        label = words if len(members) == 1 else f"{_letter(place)}: {words}"
-        groups.append(Group(sorted(group, key=lambda run: run.recipe["seed"]), label, pen(place), differences[place]))
+    groups: list[Group] = []
+    for test in tests:
+        on_test = [group for group in members.values() if group[0].record["test"] == test]
+        # A label tells a group from those it shares a table with, if there are any.
+        peers = [group[0] for group in on_test] if len(on_test) > 1 else firsts
+        among_peers = _differences(peers)
+        for place, group in enumerate(on_test):
+            words, letter = _words(group[0], peers, among_peers), _letter(len(groups))
+            label = words if len(members) == 1 else f"{letter}: {words}"
+            by_seed = sorted(group, key=lambda run: run.recipe["seed"])
+            groups.append(Group(by_seed, letter, label, pen(place), differences[len(groups)]))
     return groups
 
 
@@ -64,7 +73,7 @@ def _differences(runs: list[Facts]) -> list[dict[str, str]]:
     keys = [key for key in all_keys(settings) if len({json.dumps(flat[key]) for flat in settings if key in flat}) > 1]
     keys.sort(key=lambda key: (key in _DERIVED, not key.endswith((".name", ".kind", ".backbone"))))
     return [
-        {stage: "on" if stage in run.stages else _LEFT_OUT for stage in optional}
+        {stage: _PRESENT if stage in run.stages else _LEFT_OUT for stage in optional}
         | {key: _shown(run, key, flat[key]) for key in keys if key in flat}
         for run, flat in zip(runs, settings, strict=True)
     ]
@@ -80,12 +89,19 @@ def _shown(run: Facts, key: str, value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _words(differences: dict[str, str], recipe: str, *, recipes_differ: bool) -> str:
-    pairs = [f"{key}={value}" for key, value in differences.items() if value != "on"]
-    if len(pairs) > _KEYS_IN_A_LABEL:
-        lead = [recipe] if recipes_differ else []
-        return ", ".join([*lead, *pairs[:2]]) + f" and {len(pairs) - 2} more"
-    return ", ".join(pairs) or recipe
+def _words(run: Facts, peers: list[Facts], rows: list[dict[str, str]]) -> str:
+    """Every setting that differs if they are few. Otherwise, as in an ablation, those where this run is unusual."""
+    mine, recipe = rows[peers.index(run)], run.recipe["name"]
+    keys = [key for key in mine if mine[key] != _PRESENT]
+    if len(all_keys(rows)) > _KEYS_IN_A_LABEL:
+        tallies = {key: Counter(row[key] for row in rows if key in row) for key in mine}
+        unusual = [key for key in mine if multimode(tallies[key].elements()) != [mine[key]]]
+        keys = sorted(unusual, key=lambda key: tallies[key][mine[key]])
+    words = [f"with {key}" if mine[key] == _PRESENT else f"{key}={mine[key]}" for key in keys]
+    if len(words) <= _KEYS_IN_A_LABEL:
+        return ", ".join(words) or recipe
+    lead = [recipe] if any(peer.recipe["name"] != recipe for peer in peers) else []
+    return ", ".join([*lead, *words[:2]]) + f" and {len(words) - 2} more"
 
 
 def _letter(place: int) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from cvgl_ray import storage
 from cvgl_ray.recipes.schema import INITIAL
 from cvgl_ray.report.blocks import ABSENT, Chart, Charts, Pen, Section, Table
-from cvgl_ray.report.charts import BLUE, DASHED, DOTTED, GREY, ORANGE, VERMILION, Line, dot_chart, line_chart, pen
+from cvgl_ray.report.charts import BLUE, DASHED, GREY, ORANGE, VERMILION, Line, dot_chart, line_chart, pen
 from cvgl_ray.report.facts import Facts, Outcomes
 from cvgl_ray.report.wording import moment, number
 
@@ -29,7 +29,8 @@ def distributions(run: Facts) -> list[Section]:
     if not run.all_outcomes:
         return []
     # The last model has the first pen, whatever the number of stages.
-    pens = {stage: pen(place) for place, stage in enumerate(reversed(run.all_outcomes))} | {INITIAL: Pen(GREY, DOTTED)}
+    pens = {stage: pen(place) for place, stage in enumerate(reversed(run.all_outcomes))}
+    pens[INITIAL] = Pen(GREY, width=1.1)
     samples = [Sample(moment(stage), pens[stage], [found]) for stage, found in run.all_outcomes.items()]
     stage, last = list(run.all_outcomes.items())[-1]
     lines = _densities(
@@ -95,7 +96,7 @@ def _densities(groups: Sequence[tuple[str, Pen, list[np.ndarray]]]) -> list[Line
         return []
     everything = [part for _, _, parts in groups for part in parts]
     low, high = min(map(np.min, everything)), max(map(np.max, everything))
-    bins = int(np.clip(2 * np.sqrt(len(everything[0])), 12, 90))
+    bins = int(np.clip(np.sqrt(len(everything[0])), 12, 90))
     step = max(high - low, 1e-6) / bins
     span = (low - 2 * step, high + 2 * step)
     centres = span[0] + step * (np.arange(bins + 4) + 0.5)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import pyarrow.compute as pc
+
 from cvgl_ray.data.wording import count
 from cvgl_ray.recipes.schema import INITIAL
 from cvgl_ray.report.blocks import ABSENT, Block, Cell, Note, Section, Table
@@ -40,14 +42,14 @@ def description(run: Facts) -> dict[str, str]:
         "Recipe": f"{run.recipe['name']}, seed {run.recipe['seed']}",
         "Model": f"{model['backbone']}, {model['head']} head, queries {sizes[0]}, references {sizes[1]}",
         "Training data": f"{run.record['dataset']}: {queries} and {count(run.train_size('references'), 'reference')}",
-        "Supervision": supervision(run),
+        "Supervision": _supervision(run),
     }
     if score:
-        facts |= {"Test": describe_test(score), "Protocol": score["protocol"]}
+        facts |= {"Test": describe_test(score) + _overlap(run), "Protocol": score["protocol"]}
     return facts | {"Folder": run.run.path}
 
 
-def supervision(run: Facts) -> str:
+def _supervision(run: Facts) -> str:
     told = {name: stage.get("true pairs") for name, stage in run.record["identity"]["stages"].items()}
     uses = [f"{count(int(pairs.split()[0]), 'true pair')} in {name}" for name, pairs in told.items() if pairs]
     return ", ".join(uses) or "none: training saw no true pair"
@@ -103,6 +105,15 @@ def stages(run: Facts) -> Section:
     )
     columns = ["Stage", "Kind", "State", "Epochs", "Steps", "Selecting", "Training", "Total"]
     return Section("Stages", [Table("Time by stage", columns, rows, caption, text_columns=3)])
+
+
+def _overlap(run: Facts) -> str:
+    """A score on the very photos that were trained on says less about new ones."""
+    tested, trained = (run.table(split, "queries")["digest"] for split in ("test", "train"))
+    seen = pc.is_in(tested, trained).to_numpy().sum()
+    if not seen:
+        return ""
+    return f". {'All' if seen == len(tested) else f'{seen:,}'} of these queries were also training images"
 
 
 def _state(run: Facts, stage: str) -> str:

@@ -15,7 +15,7 @@ from cvgl_ray.data.decode import decode, read_size
 from cvgl_ray.errors import InputError
 from cvgl_ray.report.charts import data_uri
 
-_HEIGHT, _WIDEST = 144, 512
+_HEIGHT, _WIDEST = 144, 576
 
 
 class ImageFile(NamedTuple):
@@ -53,5 +53,6 @@ def _thumbnail(file: ImageFile) -> str | None:
     scale = min(_HEIGHT / size[0], _WIDEST / size[1], 1)
     pixels = decode(data, (max(1, round(size[0] * scale)), max(1, round(size[1] * scale))))
     jpeg = io.BytesIO()
-    Image.fromarray(pixels).save(jpeg, "JPEG", quality=72, optimize=True)
+    quality = 72 if scale < 1 else 90  # the page enlarges a small image, and its artefacts with it
+    Image.fromarray(pixels).save(jpeg, "JPEG", quality=quality, optimize=True)
     return data_uri(jpeg.getvalue(), "image/jpeg")

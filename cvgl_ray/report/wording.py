@@ -1,10 +1,12 @@
-"""Numbers and names as the page shows them."""
+"""Which numbers and names the page shows, and in what form."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from cvgl_ray.recipes.schema import INITIAL
 from cvgl_ray.report.blocks import ABSENT
@@ -39,6 +41,11 @@ def metric_title(metric: str) -> str:
 
 def all_keys(rows: Iterable[Mapping[str, Any]]) -> list[str]:
     return list(dict.fromkeys(key for row in rows for key in row))
+
+
+def spaced(items: Sequence[int], count: int) -> list[int]:
+    """At most `count` of the items, evenly spaced from the first to the last."""
+    return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(count, len(items)))]
 
 
 def describe_test(score: dict[str, Any]) -> str:
