@@ -29,7 +29,8 @@ _MEANINGS = {
 }
 NO_TRAIN_TRUTH = (
     "Precision and R@1 on the training images need their true pairs. Run the same `cvgl train` command again with "
-    "`--pairs FILE.csv`: a label-free recipe joins them only to the frozen selections, and trains nothing again."
+    "`--pairs FILE.csv`, or with a `pairs.csv` beside the training `queries` folder under `--data`. A label-free "
+    "recipe joins them only to the frozen selections, and trains nothing again."
 )
 
 

@@ -14,8 +14,9 @@ from cvgl_ray.report.wording import all_keys, describe_test, duration, metric_ti
 
 NO_TEST = (
     "There was no test split with true pairs, so there are no scores, ranks or gallery. Run the same `cvgl train` "
-    "command again with `--pairs FILE.csv` (columns `query,reference`): each finished stage is scored, and none is "
-    "trained again. Or score the model on other data with `cvgl evaluate --model RUN --data ROOT`."
+    "command again with `--pairs FILE.csv` (columns `query,reference`), or with a `pairs.csv` beside the `queries` "
+    "folder under `--data`: each finished stage is scored, and none is trained again. "
+    "Or score the model on other data with `cvgl evaluate --model RUN --data ROOT`."
 )
 SUBSET = "The data has fewer images than the benchmark publishes, so these scores are not comparable with the papers'."
 
