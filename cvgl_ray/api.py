@@ -85,6 +85,7 @@ def train(
                     finally:
                         reuse.offer(run, job.keys)
                 publish_model(job)
+                write_report(run.path)
     return Trained(run.path, {stage: score["metrics"] for stage, score in run.scores().items()})
 
 
@@ -121,6 +122,23 @@ def evaluate(
         summary, scores = _on_cluster(work, title, workers, needs, display)
         write_scores(path, summary, scores)
     return Evaluated(path, summary)
+
+
+def write_report(*runs: Location, out: Location | None = None) -> str:
+    """Write one self-contained HTML page about a run, or comparing several, and return its path."""
+    folders = [RunFolder(resolve(run, "RUN") or "") for run in runs]
+    if not folders:
+        raise InputError("A report needs at least one run.")
+    names = [folder.record()["keys"] for folder in folders]
+    comparison = storage.join(storage.home(), "reports", f"comparison-{formats.digest(names)[:6]}.html")
+    path = resolve(out, "--out") or (folders[0].file("report.html") if len(folders) == 1 else comparison)
+    if not path.endswith(".html") or storage.is_folder(path):
+        raise InputError(f"--out {path}: give the name of an .html file.")
+
+    from cvgl_ray.report.page import render
+
+    storage.write_bytes(path, render(folders).encode())
+    return path
 
 
 def _recipe_and_data(name: str, overrides: Overrides, source: Source, display: Display) -> tuple[Recipe, Dataset]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -15,51 +16,59 @@ Size = tuple[int, int]
 
 
 class ImageCache:
-    """Raw (H, W, 3) uint8 files. When the budget is spent, or the disk full, further images are not kept.
+    """Raw (H, W, 3) uint8 files within a budget. `writers` processes on this machine fill it, and split the room.
 
-    Nothing is evicted during a run: every epoch reads all images, so replacing one by another would gain nothing.
-    `writers` is the number of processes on this machine that fill the cache; they split the room that is left.
+    Only images that the current stage has not asked for are evicted: each epoch reads all of its images, so
+    replacing one of those by another would gain nothing. When there is no room, further images are not kept.
     """
 
-    def __init__(self, budget_bytes: int, needed: set[str], writers: int = 1) -> None:
+    def __init__(self, budget_bytes: int, writers: int = 1) -> None:
         self.root = storage.cache_home() / "images"
         self.root.mkdir(parents=True, exist_ok=True)
-        used = self._make_room(budget_bytes, needed)
-        self.room = min(budget_bytes - used, shutil.disk_usage(self.root).free // 2) // writers
+        self.budget_bytes, self.writers, self.room = budget_bytes, writers, 0
+        self.begin_stage()
 
-    def has(self, digest: str, size: Size) -> bool:
-        return self._path(digest, size).exists()
+    def begin_stage(self) -> None:
+        self._since_ns, self._full = time.time_ns(), False
+
+    def claim(self, digest: str, size: Size) -> bool:
+        """Whether the image is here. If so, this stage will not evict it."""
+        try:
+            os.utime(self._path(digest, size), ns=(time.time_ns(),) * 2)
+        except OSError:
+            return False
+        return True
+
+    def make_room(self, wanted: int) -> None:
+        """Evict the longest unused images until this writer has `wanted` bytes of room, or none may go."""
+        if self.room >= wanted or self._full:
+            return
+        files = []
+        for entry in os.scandir(self.root):
+            with contextlib.suppress(FileNotFoundError):  # another writer is doing the same
+                files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+        room = min(self.budget_bytes - sum(size for _, size, _ in files), shutil.disk_usage(self.root).free // 2)
+        for used_ns, size, path in sorted(files):
+            if room >= wanted * self.writers or used_ns >= self._since_ns:
+                break
+            Path(path).unlink(missing_ok=True)
+            room += size
+        self.room = max(room, 0) // self.writers
+        self._full = self.room < wanted
 
     def read(self, digest: str, out: np.ndarray) -> bool:
         """Fill `out` and return True, unless the image is absent or cut short."""
         try:
             with self._path(digest, out.shape[:2]).open("rb", buffering=0) as file:
                 return file.readinto(out.data) == out.nbytes
-        except FileNotFoundError:
+        except OSError:
             return False
 
     def write(self, digest: str, image: np.ndarray) -> None:
         if self.room >= image.nbytes:
             self.room -= image.nbytes
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # a full disk costs only time
                 storage.write_bytes(str(self._path(digest, image.shape[:2])), image.tobytes())
 
     def _path(self, digest: str, size: tuple[int, ...]) -> Path:
         return self.root / f"{digest}-{size[0]}x{size[1]}"
-
-    def _make_room(self, budget_bytes: int, needed: set[str]) -> int:
-        """Drop the oldest images that are not `needed` until they take a quarter of the budget at most."""
-        used, others = 0, []
-        for entry in os.scandir(self.root):
-            with contextlib.suppress(FileNotFoundError):  # another worker is doing the same
-                status = entry.stat()
-                used += status.st_size
-                if entry.name.rpartition("-")[0] not in needed:
-                    others.append((status.st_mtime, status.st_size, entry.path))
-        excess = sum(size for _, size, _ in others) - budget_bytes // 4
-        for _, size, path in sorted(others):
-            if excess <= 0:
-                break
-            Path(path).unlink(missing_ok=True)
-            excess, used = excess - size, used - size
-        return used

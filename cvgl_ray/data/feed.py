@@ -43,6 +43,10 @@ class Feed:
     ) -> None:
         self.device, self.cache, self.decoder = device, cache, decoder
 
+    def uncached(self) -> Feed:
+        """For images that are read only once."""
+        return Feed(self.device, None, self.decoder)
+
     def stream(self, images: Images, size: Size, batches: Sequence[np.ndarray]) -> Iterator[torch.Tensor]:
         """The (B, H, W, 3) uint8 pixels of each batch of ids. The next batches are loaded while one is in use."""
         to_decode = self._to_decode(images, size, batches)
@@ -68,9 +72,12 @@ class Feed:
 
     def _to_decode(self, images: Images, size: Size, batches: Sequence[np.ndarray]) -> list[dict[int, int]]:
         """For each batch, the rows and ids of the images that will not be in the cache when it is loaded."""
-        ids = {image for batch in batches for image in batch.tolist()}
-        cached = {image for image in ids if self.cache and self.cache.has(images.digests[image], size)}
-        room = self.cache.room // (size[0] * size[1] * 3) if self.cache else 0
+        cached, room = set(), 0
+        if self.cache:
+            ids, image_bytes = {image for batch in batches for image in batch.tolist()}, size[0] * size[1] * 3
+            cached = {image for image in ids if self.cache.claim(images.digests[image], size)}
+            self.cache.make_room((len(ids) - len(cached)) * image_bytes)
+            room = self.cache.room // image_bytes
         plan: list[dict[int, int]] = []
         for batch in batches:
             plan.append({row: image for row, image in enumerate(batch.tolist()) if image not in cached})

@@ -10,7 +10,7 @@ from timm.layers import DropPath
 from torch import nn
 
 from cvgl_ray.errors import InputError
-from cvgl_ray.models.settings import Size
+from cvgl_ray.models.settings import Architecture, Size
 
 
 class KeyedDropPath(nn.Module):
@@ -35,9 +35,15 @@ class Backbone(nn.Module):
     mean: torch.Tensor
     std: torch.Tensor
 
-    def __init__(self, name: str, sizes: set[Size], drop_path: float, pretrained: bool, weights: str | None) -> None:
+    def __init__(self, architecture: Architecture, sizes: set[Size], pretrained: bool, weights: str | None) -> None:
         super().__init__()
-        self.net = _create(name, sizes, drop_path, pretrained, weights)
+        self.net = _create(architecture.backbone, sizes, architecture.drop_path, pretrained, weights)
+        self.depth = architecture.depth
+        if self.depth:
+            try:
+                self.net.prune_intermediate_layers([self.depth - 1], prune_norm=True)
+            except (AssertionError, AttributeError, IndexError) as error:
+                raise InputError(f"model.depth: timm cannot cut '{architecture.backbone}' there ({error}).") from None
         for key in ("mean", "std"):
             self.register_buffer(key, torch.tensor(self.net.pretrained_cfg[key]).view(1, 3, 1, 1))
         self.drop_paths: list[KeyedDropPath] = []
@@ -57,7 +63,12 @@ class Backbone(nn.Module):
 
     def forward(self, images: torch.Tensor, pooled: bool) -> torch.Tensor:
         """(B, 3, H, W) in [0, 1] to the last feature map as (B, N, C), or its average as (B, C)."""
-        features = self.net.forward_features((images - self.mean) / self.std)
+        images = (images - self.mean) / self.std
+        if self.depth:
+            (features,) = self.net.forward_intermediates(images, indices=[self.depth - 1], intermediates_only=True)
+            cells = features.flatten(2).transpose(1, 2)
+            return cells.mean(1) if pooled else cells
+        features = self.net.forward_features(images)
         if pooled and getattr(self.net, "global_pool", None) != "token":
             return self.net.forward_head(features, pre_logits=True)  # with the norm that follows the pooling
         if features.ndim == 3:
@@ -83,9 +94,14 @@ def _create(name: str, sizes: set[Size], drop_path: float, pretrained: bool, wei
         options["img_size"] = max(sizes)
         if len(sizes) > 1:
             options["dynamic_img_size"] = True
-    if weights:
-        options["pretrained_cfg_overlay"] = {"file": weights}
     try:
+        if weights:
+            # timm loads strictly only if it has no classifier to discard, so that is discarded here.
+            classifier = config.classifier if config and config.classifier else ()
+            prefixes = tuple(f"{layer}." for layer in ([classifier] if isinstance(classifier, str) else classifier))
+            tensors = timm.models.load_state_dict(weights, weights_only=True)
+            kept = {key: tensor for key, tensor in tensors.items() if not key.startswith(prefixes)}
+            options["pretrained_cfg_overlay"] = {"state_dict": kept, "num_classes": 0}
         return timm.create_model(name, pretrained=pretrained or bool(weights), **options)
     except TypeError as error:
         raise InputError(f"model.backbone: '{name}' does not take these sizes or drop_path ({error}).") from error

@@ -9,11 +9,10 @@ from torch.nn import functional as F
 from cvgl_ray.errors import InputError
 from cvgl_ray.models.backbone import Backbone
 from cvgl_ray.models.heads import Safa, Ssa
+from cvgl_ray.models.rings import Rings
 from cvgl_ray.models.settings import Architecture, View
 
 VIEWS: tuple[View, View] = ("query", "reference")
-
-_FLAT = 0.03  # standardising leaves a featureless image flat, instead of magnifying its noise
 
 
 class Encoder(nn.Module):
@@ -27,9 +26,7 @@ class Encoder(nn.Module):
         for view in VIEWS:
             if self._backbone_key(view) not in self.backbones:
                 sizes = {architecture.size(other) for other in VIEWS if architecture.shared or other == view}
-                self.backbones[self._backbone_key(view)] = Backbone(
-                    architecture.backbone, sizes, architecture.drop_path, pretrained, weights
-                )
+                self.backbones[self._backbone_key(view)] = Backbone(architecture, sizes, pretrained, weights)
             if self._head_key(view) not in self.heads:
                 self.heads[self._head_key(view)] = self._new_head(view)
 
@@ -42,13 +39,9 @@ class Encoder(nn.Module):
         """(B, 3, H, W) images in [0, 1] to (B, D) float32. `chances` drives stochastic depth (see `Backbone`)."""
         backbone = self.backbone(view)
         backbone.set_chances(chances)
-        if self.architecture.standardize:
-            centred = images - images.mean((2, 3), keepdim=True)
-            spread = centred.square().mean((1, 2, 3), keepdim=True).add(_FLAT**2).sqrt()
-            images = centred * (backbone.std / spread) + backbone.mean
         features = backbone(images.contiguous(memory_format=torch.channels_last), self.architecture.head == "average")
         with torch.autocast(images.device.type, enabled=False):
-            return F.normalize(self.heads[self._head_key(view)](features.float()), dim=1)
+            return F.normalize(self._pool(features.float(), view), dim=1)
 
     def describe(self, images: torch.Tensor, view: View) -> torch.Tensor:
         """The descriptors that are searched: `forward`, averaged over the architecture's turns."""
@@ -56,6 +49,16 @@ class Encoder(nn.Module):
             return self(images, view)
         turned = [self(images.rot90(count, (2, 3)), view) for count in range(0, 4, 4 // self.architecture.turns)]
         return F.normalize(torch.stack(turned).sum(0), dim=1)
+
+    @property
+    def treats_views_alike(self) -> bool:
+        return self.architecture.shared and self.architecture.one_head and self.architecture.head != "rings"
+
+    def _pool(self, features: torch.Tensor, view: View) -> torch.Tensor:
+        head = self.heads[self._head_key(view)]
+        if isinstance(head, Rings):
+            return head(features, 1.0 if view == "query" else self.architecture.photo_share)
+        return head(features)
 
     def _backbone_key(self, view: View) -> str:
         return "shared" if self.architecture.shared else view
@@ -75,5 +78,7 @@ class Encoder(nn.Module):
                 return Safa(cells, self.architecture.attention_heads)
             case "ssa":
                 return Ssa(cells, channels, self.architecture.attention_heads)
+            case "rings":
+                return Rings(channels)
             case "average":
                 return nn.Identity()

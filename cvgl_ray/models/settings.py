@@ -20,10 +20,15 @@ class Architecture(Settings):
 
     backbone: str = "convnext_base.fb_in22k_ft_in1k_384"
     """Any timm model name."""
-    head: Literal["safa", "ssa", "average"] = "average"
+    depth: int | None = Field(None, ge=1)
+    """Keep only this many of the backbone's stages, or of a transformer's blocks. Middle layers are cheaper, and
+    tell places apart better than last layers that were trained to name objects."""
+    head: Literal["safa", "ssa", "average", "rings"] = "average"
     """How the feature map becomes one descriptor."""
     attention_heads: int = Field(8, ge=1)
     """Of SAFA and SSA; the descriptor has this many times the backbone's channels."""
+    photo_share: float = Field(0.67, gt=0, le=1)
+    """For the rings head: the side of the ground in a typical photo, as a share of a reference's."""
     shared: bool = True
     """One backbone for both views, or one for each."""
     shared_head: bool | None = None
@@ -34,8 +39,6 @@ class Architecture(Settings):
     """Likewise for overhead images."""
     drop_path: float = Field(0.0, ge=0, lt=1)
     """Stochastic depth of the last block."""
-    standardize: bool = False
-    """Give every image the same mean colour and contrast before the backbone sees it."""
     turns: Literal[1, 2, 4] = 1
     """Outside training steps, average the descriptors of this many turns of each image. For overhead photos."""
 
@@ -48,10 +51,11 @@ class Architecture(Settings):
 
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:
-        if self.head != "average" and self.one_head and self.query_size != self.reference_size:
+        if self.head in ("safa", "ssa") and self.one_head and self.query_size != self.reference_size:
             raise ValueError(f"a {self.head} head fits one image size: make the sizes equal, or set shared_head=false")
-        if self.turns == 4 and any(height != width for height, width in (self.query_size, self.reference_size)):
-            raise ValueError("turns=4 needs square sizes")
+        square = all(height == width for height, width in (self.query_size, self.reference_size))
+        if not square and (self.turns == 4 or self.head == "rings"):
+            raise ValueError("turns=4 and the rings head need square sizes")
         return self
 
 

@@ -1,5 +1,6 @@
 """Supervised training on the true pairs, with Sample4Geo's lists of hard negatives."""
 
+import math
 from typing import ClassVar
 
 import numpy as np
@@ -7,6 +8,8 @@ from pydantic import Field
 
 from cvgl_ray.errors import InputError
 from cvgl_ray.pairs.selector import Round, Selection, Selector, State
+
+_DEEPEST = 8  # times the list's length, which bounds the search's memory
 
 
 class Labelled(Selector):
@@ -24,6 +27,10 @@ class Labelled(Selector):
     """Start with the nearest references on the ground, if the data has positions (GPS sampling)."""
     refresh_epochs: int | None = Field(4, ge=1)
     """After every so many epochs, list what the model confuses instead (dynamic similarity sampling). Null is never."""
+
+    @property
+    def starts_geographic(self) -> bool:
+        return self.hard_negatives and self.geographic
 
     def select(self, current: Round, state: State) -> Selection:
         pairs = current.trusted
@@ -57,8 +64,10 @@ class Labelled(Selector):
         queries, references = current.rng.permutation(current.trusted).T
         paired, first = np.unique(references, return_index=True)
         most_answers = int(np.bincount(queries).max())
-        candidates = current.search(self.list_length + most_answers, 1).ids[queries[first]]
         count = current.reference_count
+        # References without a query (about half of VIGOR's) are dropped below, so search deep enough to spare them.
+        depth = math.ceil((self.list_length + most_answers) * (2 * count / len(paired) - 1))
+        candidates = current.search(min(depth, _DEEPEST * (self.list_length + most_answers)), 1).ids[queries[first]]
         correct = np.isin(queries[first, None] * count + candidates, queries * count + references)
         # A reference enters a batch only as half of a pair, so one without a query is of no use.
         return self._table(paired, candidates, ~correct & np.isin(candidates, paired), count)

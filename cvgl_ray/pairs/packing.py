@@ -55,6 +55,23 @@ def _quotas(counts: np.ndarray, steps: int, size: int, rng: np.random.Generator)
     return quotas + np.bincount(rng.permutation(next_pass)[: steps * size - quotas.sum()], minlength=len(counts))
 
 
+def places(queries: np.ndarray, references: np.ndarray) -> np.ndarray:
+    """The query ids, but with one id for all queries that match the same several references (DenseUAV).
+
+    Two pairs of such a place share no image, yet each one's reference is a true match of the other's query.
+    """
+    _, query_of_row, counts = np.unique(queries, return_inverse=True, return_counts=True)
+    rows = np.flatnonzero(counts[query_of_row] > 1)
+    answers = defaultdict(set)
+    for query, reference in zip(queries[rows].tolist(), references[rows].tolist(), strict=True):
+        answers[query].add(reference)
+    first: dict[frozenset[int], int] = {}
+    stand_in = {query: first.setdefault(frozenset(matches), query) for query, matches in answers.items()}
+    merged = queries.copy()
+    merged[rows] = [stand_in[query] for query in queries[rows].tolist()]
+    return merged
+
+
 def largest_batch(queries: np.ndarray, references: np.ndarray) -> np.ndarray:
     """As many rows as can share one batch: a maximum matching between queries and references."""
     for side, other in ((references, queries), (queries, references)):

@@ -30,7 +30,7 @@ def identity_of(recipe: Recipe, material: Material) -> Identity:
     for name, pairs in material.trusted.items():
         positions = material.reference_positions_m
         stages[name]["true pairs"] = f"{len(pairs)} with hash {formats.digest(pairs.tolist())}"
-        stages[name]["positions"] = None if positions is None else formats.digest(positions.round(2).tolist())
+        stages[name]["positions"] = None if positions is None else formats.digest(positions.round(2).tobytes())
     for stage in stages.values():
         if stage["kind"] == "projection" and not stage["elevation_deg"] and material.panorama:
             stage["elevation_deg"] = list(astuple(material.panorama))

@@ -35,10 +35,6 @@ class Exam:
             parts += [formats.digest(table.tobytes()) for table in tables if table is not None]
         return Exam(dataset.name, dataset.subset, splits, formats.digest(parts))
 
-    @property
-    def digests(self) -> set[str]:
-        return {digest for _, *views in self.splits for images in views for digest in images.digests}
-
 
 @dataclass(frozen=True, eq=False)
 class Material:

@@ -35,7 +35,7 @@ def gather_material(recipe: Recipe, prepared: Prepared, panorama: Panorama | Non
         if isinstance(stage, Pairs) and stage.told_share:
             trusted[name] = _share_of(split.pairs, stage.told_share, recipe.seed, name)
     positions = split.references.positions
-    located = bool(trusted) and positions is not None and bool(np.isfinite(positions).all())
+    located = bool(trusted) and positions is not None and bool(np.isfinite(positions).any())
     return Material(
         Images(split.queries.paths, prepared.query_digests),
         Images(split.references.paths, prepared.reference_digests),

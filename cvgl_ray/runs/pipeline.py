@@ -25,10 +25,9 @@ from cvgl_ray.training.stages import STAGES
 
 def run_job(worker: Worker, job: Job) -> None:
     run, recipe, material = job.run, job.recipe, job.material
-    digests = {*material.queries.digests, *material.references.digests, *(job.exam.digests if job.exam else ())}
     epochs = sum(s.epochs for name, s in recipe.stages.items() if isinstance(s, Contrastive) and not run.finished(name))
     images = epochs * (len(material.queries) + len(material.references)) // collectives.world_size()
-    engine = worker.engine(find_model(run.stage(INITIAL)), recipe.precision, recipe.speed, digests, images)
+    engine = worker.engine(find_model(run.stage(INITIAL)), recipe.precision, recipe.speed, images)
 
     _score(worker, job, engine, INITIAL)
     made: Images | None = None

@@ -74,7 +74,7 @@ def write_scores(path: str, summary: dict[str, Any], scores: list[Score]) -> Non
 def evaluate_model(worker: Worker, model: StoredModel, exam: Exam) -> tuple[dict[str, Any], list[Score]]:
     """The model runs in the precision that its recipe asked for."""
     images = sum(len(queries) + len(references) for _, queries, references in exam.splits)
-    engine = worker.engine(model, model.precision, Speed(), exam.digests, images // collectives.world_size())
+    engine = worker.engine(model, model.precision, Speed(), images // collectives.world_size())
     scores, _ = take_exam(engine, exam, functools.partial(worker.advance, "evaluate", "embedding"))
     worker.complete("evaluate", "done")
     return summarize(exam, scores, model.fingerprint), scores

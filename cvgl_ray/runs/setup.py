@@ -14,12 +14,14 @@ from cvgl_ray.data.images import Images
 from cvgl_ray.data.survey import prepare_for_training
 from cvgl_ray.errors import InputError
 from cvgl_ray.models import stored
+from cvgl_ray.pairs.labelled import Labelled
 from cvgl_ray.recipes.schema import INITIAL, Recipe
 from cvgl_ray.runs import reuse
 from cvgl_ray.runs.folder import RunFolder
 from cvgl_ray.runs.identity import Identity, differences, identity_of, stage_keys
 from cvgl_ray.runs.job import Exam, Job
 from cvgl_ray.runs.material import gather_material
+from cvgl_ray.training.settings import Pairs
 
 Say = Callable[[str], None]
 
@@ -36,6 +38,12 @@ class RunSetup:
             say(note)
         self.train = prepared.split
         self.material = gather_material(recipe, prepared, dataset.panorama)
+        by_distance = any(
+            isinstance(stage, Pairs) and isinstance(stage.selector, Labelled) and stage.selector.starts_geographic
+            for stage in recipe.stages.values()
+        )
+        if by_distance and self.material.reference_positions_m is None:
+            say("The references have no positions, so the first epochs' batches are random, not geographic.")
         self.identity = identity_of(recipe, self.material)
         self.exam = self._exam(dropped=bool(prepared.notes))
 

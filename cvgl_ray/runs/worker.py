@@ -42,9 +42,9 @@ class Worker:
             return torch.cuda.get_device_properties(self.device).total_memory
         return psutil.virtual_memory().total // (2 * self.on_this_node)
 
-    def engine(self, model: StoredModel, precision: Precision, speed: Speed, digests: set[str], images: int) -> Engine:
-        """`digests` are the images that will be read, and `images` about how many this worker will encode."""
-        cache = ImageCache(int(speed.cache_gb * 1e9), digests, self.on_this_node) if speed.cache_gb else None
+    def engine(self, model: StoredModel, precision: Precision, speed: Speed, images: int) -> Engine:
+        """`images` is about how many this worker will encode."""
+        cache = ImageCache(int(speed.cache_gb * 1e9), self.on_this_node) if speed.cache_gb else None
         dtype = hardware.fast_dtype(self.device) if precision == "auto" else torch.float32
         height, width = model.architecture.query_size
         repays = self.device.type == "cuda" and images * height * width >= _PIXELS_WORTH_COMPILING

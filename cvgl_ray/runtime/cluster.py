@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import logging
 import os
+import secrets
 import shutil
 import site
 import sys
@@ -61,9 +62,11 @@ def connect() -> None:
 def private_home(folder: Path) -> dict[str, str]:
     """An environment for a Ray head that keeps it off the network, and out of the user's home.
 
-    A head asks cloud metadata servers where it is unless its home has a cluster file, and it writes a token there.
+    A head asks cloud metadata servers where it is unless its home has a cluster file, and it keeps its token there.
     """
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (folder / ".ray").mkdir(mode=0o700)
+    (folder / ".ray" / "auth_token").write_text(secrets.token_hex(32))
     real = {
         "CVGL_CACHE": str(storage.cache_home()),
         "AWS_CONFIG_FILE": str(Path.home() / ".aws" / "config"),

@@ -40,6 +40,8 @@ def run_stage(stage: Stage, observe: Callable[[int], dict[str, float]] = lambda 
 
     `observe` is called after each epoch. What it returns joins the history, and never reaches the stage.
     """
+    if cache := stage.context.engine.feed.cache:
+        cache.begin_stage()
     if stage.schedule is not None:
         history = checkpoints.restore(stage)
         collectives.barrier()  # nobody prunes a checkpoint that another worker is still reading

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from cvgl_ray.errors import InputError, TrainingError
 from cvgl_ray.pairs.diagnosis import why_too_few
-from cvgl_ray.pairs.packing import deal, largest_batch, repack
+from cvgl_ray.pairs.packing import deal, largest_batch, places, repack
 from cvgl_ray.pairs.selector import Selection
 from cvgl_ray.settings import Settings
 
@@ -30,11 +30,11 @@ class Batches(Settings):
 def plan_pairs(selection: Selection, settings: Batches, query_count: int, rng: np.random.Generator) -> list[np.ndarray]:
     """One epoch's batches, all of one size, as row numbers of the selection.
 
-    No query or reference is in a batch twice, where it would be its own negative, unless the epoch is UCVGL's.
+    No query, reference or place is in a batch twice, where it would be its own negative, unless the epoch is UCVGL's.
     """
     if settings.size < 2:
         raise InputError("A batch of one pair has no negatives to learn from: set the batch size to 2 or more.")
-    queries, references = selection.queries, selection.references
+    queries, references = places(selection.queries, selection.references), selection.references
     largest = len(largest_batch(queries, references))
     labelled = selection.labelled
     if (largest if labelled is None else len(largest_batch(queries[labelled], references[labelled]))) < 2:

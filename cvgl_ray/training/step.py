@@ -42,8 +42,7 @@ class _BothViews(nn.Module):
         self.encoder, self.encode = engine.encoder, engine.encode
 
     def forward(self, queries: Part, references: Part) -> list[torch.Tensor]:
-        architecture = self.encoder.architecture
-        if architecture.shared and architecture.one_head and queries.images.shape == references.images.shape:
+        if self.encoder.treats_views_alike and queries.images.shape == references.images.shape:
             images, chances = (torch.cat(both).flatten(0, 1) for both in zip(queries, references, strict=True))
             return list(self.encode(images, "query", chances).unflatten(0, (2, len(queries.images), -1)))
         return [
@@ -66,12 +65,12 @@ class GlobalStep:
     def __init__(self, engine: Engine, frozen: Sequence[str], micro_batch: int | None, memory_bytes: int) -> None:
         self.engine = engine
         _freeze(engine, frozen)
-        bytes_per_pair = _probe(engine)
+        self.bytes_per_pair = _probe(engine)
         self.parameters = [parameter for parameter in engine.encoder.parameters() if parameter.requires_grad]
         # Weights, their half-precision copies, gradients and AdamW's two moments come first. The backward
         # pass needs working memory beside what the forward pass saved.
         spare = memory_bytes - 18 * sum(parameter.numel() for parameter in engine.encoder.parameters())
-        self.micro_batch = micro_batch or max(1, int(0.6 * spare / bytes_per_pair))
+        self.micro_batch = micro_batch or max(1, int(0.6 * spare / self.bytes_per_pair))
         self.model = distribute(_BothViews(engine))
 
     def backward(

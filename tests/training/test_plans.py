@@ -187,3 +187,11 @@ def test_batches_of_one_pair_and_empty_collections_are_refused():
         plan(one_to_one(4), size=1)
     with pytest.raises(InputError, match="no images"):
         plan_images(0, Batches(), np.random.default_rng(0))
+
+
+def test_two_pairs_of_one_place_never_share_a_batch():
+    pairs = [(3 * place + q, 6 * place + r) for place in range(10) for q in range(3) for r in range(6)]
+    queries, references = np.array(pairs).T
+    plan = plan_pairs(Selection(queries, references), Batches(size=8), 30, np.random.default_rng(0))
+    assert len(plan) >= 20
+    assert all(len(set(queries[rows] // 3)) == 8 for rows in plan)

@@ -49,7 +49,7 @@ def write_fakes(
     batches = [mine[start : start + _BATCH] for start in range(0, len(mine), _BATCH)]
     converted = (
         convert(to_float(pixels)).float().mul(255).round().clamp(0, 255).byte().permute(0, 2, 3, 1).cpu().numpy()
-        for pixels in context.engine.feed.stream(sources, size, batches)
+        for pixels in context.engine.feed.uncached().stream(sources, size, batches)
     )
 
     def save(item: tuple[int, np.ndarray]) -> str:
