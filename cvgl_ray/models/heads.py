@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import nn
 
+_AVERAGE_WEIGHT = 0.2  # the mean feature is far longer than its variation with bearing
+
 
 class ParallelLinear(nn.Module):
     """One independent `nn.Linear` per attention head, as a single batched product: (H, B, in) to (H, B, out)."""
@@ -31,6 +33,31 @@ class Safa(nn.Module):
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         return _aggregate(features, self.expand(self.squeeze(features.amax(2))))
+
+    @torch.no_grad()
+    def attend_by_bearing(self, size: tuple[int, int], panorama: bool) -> None:
+        """Make the maps 1, cos b, sin b, cos 2b, ... of each cell's bearing b from the camera.
+
+        A panorama and its overhead image then pool the same directions, which a random start is slow to find.
+        """
+        assert self.expand.bias is not None
+        heads, _, cells = self.expand.bias.shape
+        rows = min(
+            (r for r in range(1, cells + 1) if cells % r == 0), key=lambda r: abs(r * r * size[1] - cells * size[0])
+        )
+        down, right = torch.meshgrid(
+            *((torch.arange(n) + 0.5) * 2 / n - 1 for n in (rows, cells // rows)), indexing="ij"
+        )
+        # Most of what both views show is near the camera: low in a panorama, and central from above.
+        bearing = right * torch.pi if panorama else torch.atan2(right, -down)
+        nearness = (1 + down) if panorama else torch.exp(-(right**2 + down**2))
+        head = torch.arange(heads).view(-1, 1, 1)
+        phases = (head + 1) // 2 * bearing
+        maps = (torch.where(head % 2 == 1, phases.cos(), phases.sin()) * nearness / nearness.mean()).flatten(1)
+        maps = maps - maps.mean(1, keepdim=True)
+        maps[0] = _AVERAGE_WEIGHT * (nearness / nearness.mean()).flatten()
+        self.expand.bias.copy_(maps[:, None])
+        self.expand.weight.zero_()
 
 
 class Ssa(nn.Module):

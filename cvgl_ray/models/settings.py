@@ -64,8 +64,16 @@ class ModelSettings(Architecture):
     """Start from the backbone's published weights. False starts from random ones."""
     weights: str | None = None
     """A local file of timm weights for the backbone, in place of the download."""
+    compass: bool = False
+    """For panoramas: start each view's SAFA attention from the compass bearing of its cells, not at random."""
     start_from: str | None = None
     """A finished run, or a model folder, whose whole encoder is the starting point."""
+
+    @model_validator(mode="after")
+    def _compass_has_two_safas(self) -> Self:
+        if self.compass and (self.head != "safa" or self.one_head):
+            raise ValueError("compass needs head=safa and a head for each view; or set compass=false")
+        return self
 
     def architecture(self) -> Architecture:
         return Architecture(**self.model_dump(include=set(Architecture.model_fields)))

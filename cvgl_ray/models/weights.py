@@ -9,7 +9,8 @@ import torch
 
 from cvgl_ray import formats, storage
 from cvgl_ray.errors import InputError
-from cvgl_ray.models.encoder import Encoder
+from cvgl_ray.models.encoder import VIEWS, Encoder
+from cvgl_ray.models.heads import Safa
 from cvgl_ray.models.settings import ModelSettings
 from cvgl_ray.models.stored import RECORD, WEIGHTS, StoredModel, find_model
 
@@ -47,4 +48,9 @@ def initial_encoder(settings: ModelSettings, seed: int) -> Encoder:
         torch.manual_seed(seed)
         if settings.start_from:
             return load_weights(Encoder(settings.architecture()), find_model(settings.start_from))
-        return Encoder(settings.architecture(), pretrained=settings.pretrained, weights=settings.weights)
+        encoder = Encoder(settings.architecture(), pretrained=settings.pretrained, weights=settings.weights)
+    for view in VIEWS if settings.compass else ():
+        head = encoder.heads[view]
+        assert isinstance(head, Safa)
+        head.attend_by_bearing(settings.size(view), panorama=view == "query")
+    return encoder

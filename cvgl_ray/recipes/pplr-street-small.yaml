@@ -1,11 +1,13 @@
 description: PPLR with its whole cold start, laptop-sized, for 360 degree street panoramas with north in the centre
 model:
   backbone: convnext_atto.d2_in1k
+  depth: 3
   head: safa
-  attention_heads: 4
+  attention_heads: 9
+  compass: true
   shared: false
-  query_size: [64, 192]
-  reference_size: [96, 96]
+  query_size: [48, 128]
+  reference_size: [64, 64]
 stages:
   projection:
     kind: projection
@@ -18,7 +20,6 @@ stages:
     batches: {size: 4, min_steps: 100}
     load_size: 72
     crop_size: 64
-    output_size: 96
     channels: 16
     blocks: 3
   intra_view:
@@ -38,12 +39,12 @@ stages:
     second: *augment
   ground_fake:
     kind: ground_fake
-    epochs: 10
+    epochs: 8
     batches: {size: 48, min_steps: 20}
-    lr: 5.0e-4
+    lr: 1.0e-3
     warmup_epochs: 1
     frozen: *frozen
-    label_smoothing: 0.3
+    label_smoothing: 0.1
     augment: &joint
       <<: *augment
       mirror: 0.5
@@ -51,9 +52,9 @@ stages:
   self_train:
     kind: pairs
     selector: {name: pplr}
-    epochs: 16
+    epochs: 20
     batches: {size: 48, epoch: queries, min_steps: 20}
-    lr: 3.0e-4
+    lr: 6.0e-4
     warmup_epochs: 0.5
     frozen: *frozen
     augment: *joint
