@@ -20,14 +20,14 @@ class Architecture(Settings):
 
     backbone: str = "convnext_base.fb_in22k_ft_in1k_384"
     """Any timm model name."""
-    depth: int | None = Field(None, ge=1)
+    depth: int | None = Field(default=None, ge=1)
     """Keep only this many of the backbone's stages, or of a transformer's blocks. Middle layers are cheaper, and
     tell places apart better than last layers that were trained to name objects."""
     head: Literal["safa", "ssa", "average", "rings"] = "average"
     """How the feature map becomes one descriptor."""
-    attention_heads: int = Field(8, ge=1)
+    attention_heads: int = Field(default=8, ge=1)
     """Of SAFA and SSA; the descriptor has this many times the backbone's channels."""
-    photo_share: float = Field(0.67, gt=0, le=1)
+    photo_share: float = Field(default=0.67, gt=0, le=1)
     """For the rings head: the side of the ground in a typical photo, as a share of a reference's."""
     shared: bool = True
     """One backbone for both views, or one for each."""
@@ -37,7 +37,7 @@ class Architecture(Settings):
     """Photos are squashed to this height and width."""
     reference_size: Size = (384, 384)
     """Likewise for overhead images."""
-    drop_path: float = Field(0.0, ge=0, lt=1)
+    drop_path: float = Field(default=0.0, ge=0, lt=1)
     """Stochastic depth of the last block."""
     turns: Literal[1, 2, 4] = 1
     """Outside training steps, average the descriptors of this many turns of each image. For overhead photos."""

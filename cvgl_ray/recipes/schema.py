@@ -19,13 +19,13 @@ INITIAL = "initial"
 class Recipe(Settings):
     name: str = "recipe"
     description: str = ""
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     precision: Precision = "auto"
     """`auto` is bfloat16 where the hardware is faster at it."""
     model: ModelSettings = ModelSettings()
     stages: dict[str, StageSettings]
     """Run in this order. Setting one to null leaves it out."""
-    evaluate_every: int = Field(0, ge=0)
+    evaluate_every: int = Field(default=0, ge=0)
     """Epochs between scores on the test split, for the curves. Each stage's end is always scored."""
     speed: Speed = Speed()
 

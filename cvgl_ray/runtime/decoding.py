@@ -5,6 +5,7 @@ The decoding tasks import this module, so it must not import torch.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -23,7 +24,7 @@ def decode_on_cluster(paths: list[str], size: tuple[int, int], *, tasks: int) ->
     dataset.context.enable_progress_bars = False
     # Half a CPU, so that the tasks fit beside the workers' reservations even on a one-CPU node.
     decoded = dataset.map_batches(
-        _decode, fn_args=(size,), batch_size=1, num_cpus=0.5, compute=ray.data.TaskPoolStrategy(size=tasks)
+        functools.partial(_decode, size=size), batch_size=1, num_cpus=0.5, compute=ray.data.TaskPoolStrategy(size=tasks)
     )
     for block in decoded.iter_batches(batch_size=None, prefetch_batches=2):
         yield from block["pixels"]

@@ -68,7 +68,7 @@ def run_on_workers(work: Callable[[Worker], T], team: Team, needs: list[str], pr
             run_config=ray.train.RunConfig(
                 name=f"cvgl-{uuid.uuid4().hex[:8]}",
                 storage_path=scratch,
-                failure_config=ray.train.FailureConfig(controller_failure_limit=0),
+                failure_config=ray.train.FailureConfig(controller_failure_limit=0),  # type: ignore[call-arg]
             ),
         )
         fitted = _in_background(trainer.fit)  # in the main thread, Ray would turn Ctrl-C into exit code 0
@@ -78,7 +78,7 @@ def run_on_workers(work: Callable[[Worker], T], team: Team, needs: list[str], pr
                 for event in ray.get(board.take.remote()):
                     progress(*event)
                 if done:
-                    return fitted.result().return_value
+                    return fitted.result().return_value  # type: ignore[attr-defined]
         except ray.train.TrainingFailedError as error:
             raise _cause_of(error, team) from None
         finally:

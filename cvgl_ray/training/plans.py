@@ -16,14 +16,14 @@ from cvgl_ray.settings import Settings
 class Batches(Settings):
     """The size of a batch and the length of an epoch."""
 
-    size: int = Field(128, ge=1)
+    size: int = Field(default=128, ge=1)
     """Pairs or images in a step, over all workers. It shrinks if there are too few distinct ones."""
-    min_steps: int = Field(1, ge=1)
+    min_steps: int = Field(default=1, ge=1)
     """The least number of steps in an epoch. Pairs or images are repeated to reach it."""
     epoch: Literal["pairs", "queries", "ucvgl"] = "pairs"
     """`pairs`: one pass over the selected pairs (STEAM, supervised). `queries`: as many steps as a pass over all
     queries would take, repeating pairs (PPLR). `ucvgl`: about as many, but a batch may hold a pair twice."""
-    hard_share: float = Field(0.5, ge=0, le=1)
+    hard_share: float = Field(default=0.5, ge=0, le=1)
     """If hard negatives are listed, the most of a batch that one pair may fill with its own (Sample4Geo: 64 of 128)."""
 
 

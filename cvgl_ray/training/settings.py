@@ -17,13 +17,13 @@ from cvgl_ray.training.plans import Batches
 class Speed(Settings):
     """These change how long a run takes and how much memory it needs, and are no part of its identity."""
 
-    micro_batch: int | None = Field(None, ge=1)
+    micro_batch: int | None = Field(default=None, ge=1)
     """Images of each view that a worker backpropagates at once. By default, as many as its memory holds."""
-    embed_batch: int | None = Field(None, ge=1)
+    embed_batch: int | None = Field(default=None, ge=1)
     """Images that a worker embeds at once. By default, chosen from the device and the image size."""
     compile: bool | None = None
     """Use `torch.compile`. By default, on CUDA when the run is long enough to repay it."""
-    cache_gb: float = Field(64, ge=0)
+    cache_gb: float = Field(default=64, ge=0)
     """Disk for decoded images on each node."""
 
 
@@ -32,20 +32,20 @@ class Schedule(Settings):
 
     epochs: int = Field(ge=1)
     batches: Batches = Batches()
-    lr: float = Field(1e-4, gt=0)
+    lr: float = Field(default=1e-4, gt=0)
     lr_schedule: Literal["cosine", "cosine_by_epoch", "constant", "flat_then_linear"] = "cosine"
     """`cosine` falls every step, `cosine_by_epoch` once an epoch; `flat_then_linear` falls over the second half."""
-    warmup_epochs: float = Field(0, ge=0)
+    warmup_epochs: float = Field(default=0, ge=0)
     """Of linear rise, before the schedule starts."""
 
 
 class Contrastive(Schedule):
     """A stage that trains the encoder with symmetric InfoNCE and AdamW."""
 
-    weight_decay: float = Field(0.01, ge=0)
-    clip_value: float | None = Field(None, gt=0)
+    weight_decay: float = Field(default=0.01, ge=0)
+    clip_value: float | None = Field(default=None, gt=0)
     """Largest absolute value of a gradient element."""
-    temperature: float = Field(0.07, gt=0)
+    temperature: float = Field(default=0.07, gt=0)
     """The first value of the learned temperature."""
     label_smoothing: Probability = 0.1
     frozen: tuple[str, ...] = ()
@@ -68,7 +68,7 @@ class Projection(Settings):
     kind: Literal["projection"] = "projection"
     size: Side = 360
     """Side of the result."""
-    fov_deg: float = Field(170, gt=0, lt=180)
+    fov_deg: float = Field(default=170, gt=0, lt=180)
     """The angle under which the camera sees the result's width."""
     panorama_size: Size = (512, 1024)
     """The panoramas' size when they are sampled."""
@@ -80,24 +80,24 @@ class CycleGan(Schedule):
     """Gives the projections the look of the references, having seen the two unpaired."""
 
     kind: Literal["cyclegan"] = "cyclegan"
-    epochs: int = Field(20, ge=1)
+    epochs: int = Field(default=20, ge=1)
     batches: Batches = Batches(size=1)
     """A batch is raised to one image a worker."""
-    lr: float = Field(2e-4, gt=0)
+    lr: float = Field(default=2e-4, gt=0)
     lr_schedule: Literal["cosine", "cosine_by_epoch", "constant", "flat_then_linear"] = "flat_then_linear"
     load_size: Side = 360
     """Images are resized to this side for training,"""
-    crop_size: int = Field(320, ge=32, multiple_of=4)
+    crop_size: int = Field(default=320, ge=32, multiple_of=4)
     """and cropped to this one."""
-    output_size: int | None = Field(None, ge=32, multiple_of=4)
+    output_size: int | None = Field(default=None, ge=32, multiple_of=4)
     """Side of the fakes. By default `crop_size`."""
-    channels: int = Field(64, ge=1)
+    channels: int = Field(default=64, ge=1)
     """Of the first layer of each network."""
-    blocks: int = Field(9, ge=0)
+    blocks: int = Field(default=9, ge=0)
     """Residual blocks in a generator."""
-    cycle_weight: float = Field(10, ge=0)
-    identity_weight: float = Field(5, ge=0)
-    pool: int = Field(50, ge=0)
+    cycle_weight: float = Field(default=10, ge=0)
+    identity_weight: float = Field(default=5, ge=0)
+    pool: int = Field(default=50, ge=0)
     """Earlier fakes kept for the discriminators."""
 
     @model_validator(mode="after")
@@ -136,7 +136,7 @@ class Pairs(Contrastive):
     """The weight of a batch's smallest margin, for selectors that give margins (PPLR's eq. 9)."""
     trusted_share: Probability = 0.0
     """The share of the true pairs that training is told. The `labelled` selector is told all unless this is set."""
-    anchor_only_epochs: int = Field(0, ge=0)
+    anchor_only_epochs: int = Field(default=0, ge=0)
     """Epochs at the start that use the trusted pairs alone."""
     augment: PairAugmentation = PairAugmentation()
     mild: Augmentation = Augmentation(color=Color(brightness=0.1, contrast=0.1), noise=0.01)

@@ -17,11 +17,11 @@ class Warp(Settings):
     probability: Probability = 1.0
     zoom: tuple[Zoom, Zoom] = (1.0, 1.0)
     """Range of the view's side, as a share of the image's."""
-    shift: float = Field(0.0, ge=0, le=1)
+    shift: float = Field(default=0.0, ge=0, le=1)
     """Largest move of the centre along each axis, as a share of the image's side."""
-    rotate_deg: float = Field(0.0, ge=0, le=180)
+    rotate_deg: float = Field(default=0.0, ge=0, le=180)
     """Largest turn either way; 180 is any heading."""
-    tilt_deg: float = Field(0.0, ge=0, le=40)
+    tilt_deg: float = Field(default=0.0, ge=0, le=40)
     """Largest angle from straight down, for a camera that sees 60 degrees."""
     crop: bool = False
     """In place of `shift`, move anywhere that keeps an unturned view inside the image."""
@@ -36,11 +36,11 @@ class Color(Settings):
     brightness: Probability = 0.0
     contrast: Probability = 0.0
     saturation: Probability = 0.0
-    hue: float = Field(0.0, ge=0, le=0.5)
+    hue: float = Field(default=0.0, ge=0, le=0.5)
     """Largest turn about the grey axis, as a share of a full circle."""
     balance: Probability = 0.0
     """A gain for each channel."""
-    gamma: float = Field(0.0, ge=0, le=2)
+    gamma: float = Field(default=0.0, ge=0, le=2)
     """The exponent is exp(x), with x drawn from [-gamma, gamma]."""
     shading: Probability = 0.0
     """A gain for each channel that varies smoothly over the image: cloud, haze, another crop in a field."""
@@ -63,7 +63,7 @@ class Augmentation(Settings):
     blur: Probability = 0.0
     """Chance of a 3 x 3 Gaussian blur."""
     sharpen: Probability = 0.0
-    noise: float = Field(0.0, ge=0, le=1)
+    noise: float = Field(default=0.0, ge=0, le=1)
     """Standard deviation of Gaussian noise, white being 1."""
 
 
