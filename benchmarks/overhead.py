@@ -20,7 +20,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", type=Path, metavar="NAIP")
     parser.add_argument("out", type=Path, metavar="OUT", help="a new folder for the tasks and runs")
-    parser.add_argument("--tasks", type=Path, nargs=2, metavar=("FOUR", "ONE"), help="ready-made tasks for all cities")
     parser.add_argument("--left-out", help="the city that is not trained on; by default the first")
     options = parser.parse_args()
     out, cities = options.out.resolve(), two_dates.cities_in(options.source)
@@ -36,8 +35,8 @@ def main() -> None:
         folders = ("--queries", task / "queries", "--references", task / "references")
         return runs.train(method, out / name, *folders, *overrides, storage=out / f"{name}-storage")
 
-    for (method, views), given in zip((("steam", 4), ("pplr", 1)), options.tasks or (None, None), strict=True):
-        task = given or two_dates.build(options.source, out / f"views-{views}", views, cities)
+    for method, views in (("steam", 4), ("pplr", 1)):
+        task = two_dates.build(options.source, out / f"views-{views}", views, cities)
         label = f"{views} view{'s' * (views > 1)}"
         run, seconds = train(method, task, method)
         row(task, label, "none", run.stage("initial"))

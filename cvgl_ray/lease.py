@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import threading
 import time
@@ -23,6 +24,10 @@ def lease(folder: str) -> contextlib.AbstractContextManager[None]:
 
 def _refusal(folder: str) -> InputError:
     return InputError(f"Another process is writing to {folder}. Wait for it, stop it, or give another --out.")
+
+
+def _status(error: Exception) -> int | None:
+    return (getattr(error, "response", None) or {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
 
 
 @contextlib.contextmanager
@@ -48,22 +53,24 @@ def _s3_lease(folder: str, seconds: float = 30) -> Iterator[None]:
     Every write is conditional on the version last seen, and no two clocks are compared.
     """
     import boto3
+    from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError
 
-    client = boto3.client("s3")
+    client = boto3.client("s3", config=Config(connect_timeout=5, read_timeout=5))  # well within a term
+    holder = uuid.uuid4().hex.encode()
     bucket, _, key = storage.join(folder, _NAME).removeprefix(storage.S3).partition("/")
 
     def current() -> str | None:
         try:
             return client.head_object(Bucket=bucket, Key=key)["ETag"]
         except ClientError as error:
-            if error.response["ResponseMetadata"]["HTTPStatusCode"] == 404:
+            if _status(error) == 404:
                 return None
             raise
 
     def write(seen: str | None) -> str:
         condition = {"IfMatch": seen} if seen else {"IfNoneMatch": "*"}
-        return client.put_object(Bucket=bucket, Key=key, Body=uuid.uuid4().hex.encode(), **condition)["ETag"]
+        return client.put_object(Bucket=bucket, Key=key, Body=holder + uuid.uuid4().bytes, **condition)["ETag"]
 
     try:
         seen, deadline = current(), time.monotonic() + seconds
@@ -75,22 +82,36 @@ def _s3_lease(folder: str, seconds: float = 30) -> Iterator[None]:
             seen = now
         held = write(seen)
     except (ClientError, BotoCoreError) as error:
-        if isinstance(error, ClientError) and error.response["ResponseMetadata"]["HTTPStatusCode"] in (409, 412):
+        if _status(error) in (409, 412):
             raise _refusal(folder) from None
         raise InputError(f"Cannot write to {folder}: {error}") from None
 
-    released = threading.Event()
+    released, lost = threading.Event(), threading.Event()
 
     def renew() -> None:
         nonlocal held
         while not released.wait(seconds / 6):
-            with contextlib.suppress(ClientError, BotoCoreError):
-                held = write(held)
+            try:
+                # Read first: an earlier write may have arrived though its answer did not.
+                latest = client.get_object(Bucket=bucket, Key=key)
+                if not latest["Body"].read().startswith(holder):
+                    break
+                held = write(latest["ETag"])
+            except (ClientError, BotoCoreError) as error:
+                if _status(error) == 404:
+                    break
+        if not released.is_set():
+            lost.set()
+            _thread.interrupt_main()
 
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
     try:
         yield
+    except KeyboardInterrupt:
+        if lost.is_set():
+            raise InputError(f"Stopped: another process took over {folder} while S3 was out of reach.") from None
+        raise
     finally:
         released.set()
         renewer.join()

@@ -74,3 +74,10 @@ def test_dead_writers_s3_lease_goes_to_one_successor(s3_bucket):
     for thread in threads:
         thread.join()
     assert sorted(outcomes) == ["held", "refused"]
+
+
+def test_writer_whose_s3_lease_was_taken_is_stopped(s3_bucket):
+    with pytest.raises(InputError, match="took over"), lease._s3_lease(f"{s3_bucket}/taken", 1):
+        storage.write_bytes(f"{s3_bucket}/taken/.lease", b"a successor")
+        for _ in range(200):
+            time.sleep(0.05)

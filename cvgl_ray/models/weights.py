@@ -47,8 +47,9 @@ def initial_encoder(settings: ModelSettings, seed: int) -> Encoder:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         if settings.start_from:
-            return load_weights(Encoder(settings.architecture()), find_model(settings.start_from))
-        encoder = Encoder(settings.architecture(), pretrained=settings.pretrained, weights=settings.weights)
+            return load_weights(Encoder(settings.architecture()), find_model(storage.absolute(settings.start_from)))
+        weights = settings.weights and storage.absolute(settings.weights)
+        encoder = Encoder(settings.architecture(), pretrained=settings.pretrained, weights=weights)
     for view in VIEWS if settings.compass else ():
         head = encoder.heads[view]
         assert isinstance(head, Safa)

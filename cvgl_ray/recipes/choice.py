@@ -13,13 +13,14 @@ METHODS = ("pplr", "steam")
 
 def recipe_for(method: str, dataset: Dataset) -> str:
     """The paper's recipe on a benchmark that has one, and otherwise a laptop-sized one."""
-    if (paper := f"{method}-{dataset.family}") in recipe_names():
-        return paper
-    if dataset.family not in ("folders", "example"):
-        raise InputError(
-            f"There is no {method} recipe for {dataset.name}. Name one with --recipe; `cvgl recipes` lists them."
-        )
-    return f"{method}-street-small" if _has_panoramas(dataset) else f"{method}-small"
+    if dataset.family in ("folders", "example"):
+        suffix = "street-small" if _has_panoramas(dataset) else "small"
+    else:
+        suffix = dataset.family
+    if f"{method}-{suffix}" not in recipe_names():
+        others = [name for name in recipe_names() if name.endswith(f"-{suffix}")]
+        raise InputError(f"There is no {method} recipe for {dataset.name}. Name one that fits: {', '.join(others)}.")
+    return f"{method}-{suffix}"
 
 
 def _has_panoramas(dataset: Dataset) -> bool:

@@ -13,14 +13,13 @@ import pyarrow.parquet as pq
 
 from cvgl_ray import storage
 from cvgl_ray.recipes.schema import INITIAL
-from cvgl_ray.report.funnel import Funnel, Truth, read_funnel
 from cvgl_ray.runs.folder import RunFolder
+from cvgl_ray.runs.funnel import Funnel, Truth, read_funnel
 
 Curve = dict[int, float]
 """A value by the number of a stage's epoch."""
 
 IMAGE_KINDS = ("projection", "cyclegan")
-_NUMERICAL_NOISE = 0.5  # points by which two scorings of one model might differ
 _BOOKKEEPING = ("epoch", "steps", "batch", "lr", "temperature")
 
 
@@ -100,7 +99,7 @@ class Facts:
         stages = [name for name in self.stages if self.stages[name]["kind"] == "pairs" and self.histories[name]]
         if not stages:
             return {}
-        truth = Truth(self.pairs("train"), self.train_size("queries"))
+        truth = Truth.of(self.run)
         return {
             name: read_funnel(self.run.stage(name), self.histories[name], self.stages[name]["epochs"], truth)
             for name in stages
@@ -116,7 +115,7 @@ class Facts:
         """From epoch 0, the model that the stage was given, to the one that it left."""
         order = [INITIAL, *self.encoder_stages]
         key = f"test/{metric}"
-        curve = {row["epoch"]: row[key] for row in self.histories[stage] if key in row and self._same_test(stage)}
+        curve = {row["epoch"]: row[key] for row in self.histories[stage] if key in row}
         for epoch, name in ((0, order[order.index(stage) - 1]), (self.stages[stage]["epochs"], stage)):
             if name in self.scores and metric in self.scores[name]["metrics"]:
                 curve[epoch] = self.scores[name]["metrics"][metric]
@@ -126,12 +125,6 @@ class Facts:
         """R@1 on the training images. An epoch selects its pairs with the model that the epoch before left."""
         precision = self.funnels[stage].curve("nearest", "precision") if stage in self.funnels else {}
         return {epoch - 1: value for epoch, value in precision.items()}
-
-    def _same_test(self, stage: str) -> bool:
-        """A reused stage brings scores from the test of the run that made it. Its last epoch's give that away."""
-        last, final = self.histories[stage][-1], self.scores.get(stage, {}).get("metrics", {})
-        gaps = [abs(last[f"test/{name}"] - value) for name, value in final.items() if f"test/{name}" in last]
-        return bool(self.record["test"]) and max(gaps, default=0) < _NUMERICAL_NOISE
 
     def seconds(self, stage: str, part: str) -> float:
         return sum(row[f"{part}_seconds"] for row in self.histories[stage])

@@ -8,8 +8,8 @@ from typing import Literal
 from cvgl_ray.report.blocks import ABSENT, Block, Cell, Chart, Charts, Note, Pen, Section, Table
 from cvgl_ray.report.charts import BLACK, BLUE, DASHED, DOTTED, GREY, SKY, VERMILION, Line, line_chart, pen
 from cvgl_ray.report.facts import Curve, Facts
-from cvgl_ray.report.funnel import Funnel, Step
 from cvgl_ray.report.wording import all_keys, number, spaced
+from cvgl_ray.runs.funnel import Funnel, Step
 from cvgl_ray.training.selections import NEAREST, SELECTED
 
 _KEY_EPOCHS = 9

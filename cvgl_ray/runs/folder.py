@@ -39,9 +39,15 @@ class RunFolder:
         formats.write_record(self.file("stages", name, "stage.json"), "stage", {"key": key})
 
     def history(self, name: str) -> list[dict[str, Any]]:
-        """The metrics of each epoch so far."""
+        """The metrics of each epoch so far. Scores that a reused stage got on some other test are left out."""
         path = self.file("stages", name, "history.json")
-        return storage.read_json(path) if storage.exists(path) else []
+        if not storage.exists(path):
+            return []
+        rows, test_key = storage.read_json(path), self.record()["test"]
+        return [
+            row if row.pop("test", None) == test_key else {k: v for k, v in row.items() if not k.startswith("test/")}
+            for row in rows
+        ]
 
     def score_file(self, name: str) -> str:
         return self.file("scores", f"{name}.json")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+from typing import Any
 
 import numpy as np
 
@@ -61,12 +62,13 @@ def _train(worker: Worker, job: Job, engine: Engine, name: str, made: Images | N
         progress=functools.partial(worker.advance, name),
     )
 
-    def observe(epoch: int) -> dict[str, float]:
+    def observe(epoch: int) -> dict[str, Any]:
         due = recipe.evaluate_every and (epoch + 1) % recipe.evaluate_every == 0
         if not (job.exam and due and isinstance(settings, Contrastive)):
             return {}
-        scores, _ = take_exam(engine, job.exam, lambda done: None, headline_only=True)
-        return {f"test/{metric}": value for metric, value in scores[0].summary["metrics"].items()}
+        share = (epoch + 1) / settings.epochs
+        scores, _ = take_exam(engine, job.exam, lambda _: context.progress("scoring", share), headline_only=True)
+        return {"test": job.exam.key} | {f"test/{key}": value for key, value in scores[0].summary["metrics"].items()}
 
     run_stage(STAGES[settings.kind](context, settings), observe)
     gc.collect()  # frees the optimiser, and takes the stage's DDP hooks off the encoder

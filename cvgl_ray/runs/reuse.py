@@ -7,6 +7,7 @@ by itself and any run may be deleted.
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from cvgl_ray import formats, storage
@@ -21,20 +22,20 @@ def offer(run: RunFolder, keys: dict[str, str]) -> None:
                 storage.write_json(_pointer(key), {"folder": run.stage(name)})
 
 
-def fetch(run: RunFolder, name: str, key: str) -> str | None:
-    """Copy the stage with this key into `run`, and say where it was. None if no run has it any more."""
+def fetch(run: RunFolder, name: str, key: str, say: Callable[[str], None]) -> None:
+    """Copy the stage with this key into `run`, if some run still has it."""
     try:
         source = storage.read_json(_pointer(key))["folder"]
         if formats.read_record(storage.join(source, "stage.json"), "stage")["key"] != key:
-            return None
+            return
+        say(f"Reusing {name} from {source}")
         files = [file.name for file in storage.list_files(source)]
         copy_files(
             source, run.stage(name), [f for f in files if f != "stage.json" and not f.startswith("checkpoints/")]
         )
     except (OSError, InputError):
-        return None
+        return
     run.commit_stage(name, key)
-    return source
 
 
 def copy_files(source: str, target: str, names: list[str]) -> None:

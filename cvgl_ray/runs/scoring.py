@@ -74,7 +74,8 @@ def write_scores(path: str, summary: dict[str, Any], scores: list[Score]) -> Non
 def evaluate_model(worker: Worker, model: StoredModel, exam: Exam) -> tuple[dict[str, Any], list[Score]]:
     """The model runs in the precision that its recipe asked for."""
     images = sum(len(queries) + len(references) for _, queries, references in exam.splits)
-    engine = worker.engine(model, model.precision, Speed(), images // collectives.world_size())
+    # Each image is read once, and would only push training images out of the cache.
+    engine = worker.engine(model, model.precision, Speed(cache_gb=0), images // collectives.world_size())
     scores, _ = take_exam(engine, exam, functools.partial(worker.advance, "evaluate", "embedding"))
     worker.complete("evaluate", "done")
     return summarize(exam, scores, model.fingerprint), scores
@@ -82,7 +83,8 @@ def evaluate_model(worker: Worker, model: StoredModel, exam: Exam) -> tuple[dict
 
 def _picture(local_queries: torch.Tensor, references: torch.Tensor, split: Split) -> pa.Table:
     """The first two principal components of some true pairs' descriptors, both views together."""
-    assert split.pairs is not None
+    if split.pairs is None or not len(split.pairs):
+        return pa.table({"view": [], "x": [], "y": []})
     pairs = torch.as_tensor(split.pairs[:: len(split.pairs) // _PICTURED + 1])
     pairs = pairs[pairs[:, 0].argsort(stable=True)]
     mine = collectives.shard(len(split.queries))

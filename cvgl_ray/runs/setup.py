@@ -25,6 +25,9 @@ from cvgl_ray.training.settings import Pairs
 
 Say = Callable[[str], None]
 
+_UNSCORED = "The run will not be scored, because a score must not leave an image out."
+_MANY_IMAGES = 10_000
+
 
 class RunSetup:
     """Constructing one reads and checks the data. Nothing is written until `open`."""
@@ -33,6 +36,8 @@ class RunSetup:
         if dataset.train is None:
             raise InputError(f"{dataset.name} has no training images here. `cvgl check` says what was found.")
         self.recipe, self.dataset, self.say = recipe, dataset, say
+        if (images := len(dataset.train.queries) + len(dataset.train.references)) > _MANY_IMAGES:
+            say(f"Checking {images:,} training images. Only new or changed files are read.")
         prepared = prepare_for_training(dataset.train)
         for note in (*dataset.notes, *prepared.notes):
             say(note)
@@ -67,15 +72,19 @@ class RunSetup:
             save_encoder(encoder, run.stage(INITIAL), self.recipe.as_dict())
             run.commit_stage(INITIAL, keys[INITIAL])
         for name in self.recipe.stages:
-            if not run.finished(name) and (source := reuse.fetch(run, name, keys[name])):
-                self.say(f"Reusing {name} from {source}")
+            if not run.finished(name):
+                reuse.fetch(run, name, keys[name], self.say)
         return Job(run, self.recipe, keys, self.material, self.exam)
 
     def _exam(self, dropped: bool) -> Exam | None:
         if dropped and any(split is self.dataset.train for split in self.dataset.tests):
-            self.say("The run will not be scored, because a score must not leave an image out.")
+            self.say(_UNSCORED)
             return None
-        return Exam.of(self.dataset) if self.dataset.tests else None
+        try:
+            return Exam.of(self.dataset) if self.dataset.tests else None
+        except InputError as error:
+            self.say(f"{error}\n{_UNSCORED}")
+            return None
 
     def _initial_encoder(self) -> Any:
         from cvgl_ray.models.weights import initial_encoder  # torch takes seconds to import

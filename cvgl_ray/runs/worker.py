@@ -39,7 +39,7 @@ class Worker:
     @property
     def memory_bytes(self) -> int:
         if self.device.type == "cuda":
-            return torch.cuda.get_device_properties(self.device).total_memory
+            return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)  # not others'
         return psutil.virtual_memory().total // (2 * self.on_this_node)
 
     def engine(self, model: StoredModel, precision: Precision, speed: Speed, images: int) -> Engine:

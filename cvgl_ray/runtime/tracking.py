@@ -14,15 +14,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import filelock
 
 from cvgl_ray import formats, storage
 from cvgl_ray.models import stored
-from cvgl_ray.runs.diagnostics import Diagnostics
 from cvgl_ray.runs.folder import RunFolder
+from cvgl_ray.runs.funnel import Truth, epoch_metrics
 from cvgl_ray.runs.identity import flatten
 from cvgl_ray.training import selections
 
@@ -37,13 +36,9 @@ _QUIET = {
 _INTERVAL_S = 10
 
 
-def local_store() -> Path:
-    home = storage.home()
-    return Path(storage.absolute("~/cvgl-runs") if storage.is_s3(home) else home)
-
-
 def tracking_uri() -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{local_store() / 'mlflow.db'}"
+    folder = storage.absolute("~/cvgl-runs") if storage.is_s3(storage.home()) else storage.home()
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder}/mlflow.db"
 
 
 @contextlib.contextmanager
@@ -75,7 +70,11 @@ def tracked(run: RunFolder, say: Callable[[str], None]) -> Iterator[None]:
 
 class _Tracker:
     def __init__(self, run: RunFolder) -> None:
-        self.run, self.diagnostics = run, Diagnostics(run)
+        self.run, self.truth = run, Truth.of(run)
+        # Settled before the thread starts, because starting a local Ray changes HOME for a moment.
+        self.uri, self.lock = tracking_uri(), storage.cache_home() / "mlflow.lock"
+        # A database, unlike a server, would put artifacts in the working directory.
+        self.artifacts = storage.join(storage.home(), "mlartifacts") if self.uri.startswith("sqlite:") else None
         self.client: Any = None
         self.state: dict[str, Any] = {}
         self.status = ""
@@ -106,12 +105,11 @@ class _Tracker:
 
         for name in ("mlflow", "alembic"):
             logging.getLogger(name).setLevel(logging.ERROR)
-        storage.cache_home().mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(storage.cache_home() / "mlflow.lock"):  # two processes cannot create one database
-            client = mlflow.MlflowClient(tracking_uri())
+        with filelock.FileLock(self.lock):  # two processes cannot create one database
+            client = mlflow.MlflowClient(self.uri)
             experiment = self._experiment(client)
 
-        path, server = self.run.file("tracking.json"), formats.digest(tracking_uri())  # a URI may hold a password
+        path, server = self.run.file("tracking.json"), formats.digest(self.uri)  # a URI may hold a password
         self.state = storage.read_json(path) if storage.exists(path) else {}
         known = self.state.get("server") == server and client.search_runs(
             [experiment], f"attributes.run_id = '{self.state['run_id']}'"
@@ -128,9 +126,7 @@ class _Tracker:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "cvgl_ray"
         if experiment := client.get_experiment_by_name(name):
             return experiment.experiment_id
-        # A database, unlike a server, would put artifacts in the working directory.
-        folder = storage.join(storage.home(), "mlartifacts") if tracking_uri().startswith("sqlite:") else None
-        return client.create_experiment(name, folder)
+        return client.create_experiment(name, self.artifacts)
 
     def _once(self, item: str, send: Callable[..., None], *arguments: Any) -> None:
         if item not in self.state["sent"]:
@@ -152,7 +148,7 @@ class _Tracker:
         epoch = row["epoch"]
         if storage.exists(path := selections.path_of(self.run.stage(stage), epoch)):
             self._send_file(path, f"selections/{stage}")
-        metrics = row | self.diagnostics.of_epoch(stage, epoch)
+        metrics = epoch_metrics(self.run.stage(stage), self.truth, row)
         self._send_metrics({f"{stage}/{name}": value for name, value in metrics.items() if name != "epoch"}, epoch)
 
     def _send_score(self, stage: str, step: int, score: dict[str, Any]) -> None:

@@ -23,6 +23,7 @@ from cvgl_ray.data.feed import decode_on_threads
 from cvgl_ray.errors import CvglError, InputError, TrainingError
 from cvgl_ray.runs.worker import Worker
 from cvgl_ray.runtime.decoding import decode_on_cluster
+from cvgl_ray.runtime.rendezvous import torch_config
 
 T = TypeVar("T")
 Progress = Callable[[str, str, float], None]
@@ -59,6 +60,7 @@ def run_on_workers(work: Callable[[Worker], T], team: Team, needs: list[str], pr
         trainer = TorchTrainer(
             _work,
             train_loop_config={"work": ray.put(work), "board": board, "needs": needs},
+            torch_config=torch_config(scratch),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=team.workers,
                 use_gpu=team.on_gpus,
@@ -162,4 +164,9 @@ def _cause_of(error: ray.train.TrainingFailedError, team: Team) -> Exception:
         cause = getattr(failure, "_base_exc", failure)  # Ray wraps the exception together with its traceback
         if isinstance(cause, CvglError | OSError):
             return cause
+        if isinstance(cause, torch.OutOfMemoryError):
+            return TrainingError(
+                "A worker ran out of memory. Run the command again with speed.micro_batch=4 or speed.embed_batch=16: "
+                f"it resumes, and the result does not depend on either.\n{str(cause).splitlines()[0]}"
+            )
     return TrainingError(f"A worker failed. The same command resumes from the last checkpoint.\n{error}")

@@ -27,8 +27,14 @@ class Engine:
         self.encoder = encoder.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.compiled = compile
         if compile:
+            # Dynamic shapes would cost the channels-last kernels. Each stage, view and micro-batch is then a graph.
+            torch._dynamo.config.recompile_limit = 64
             for backbone in encoder.backbones.values():
-                backbone.compile()
+                backbone.compile(dynamic=False)
+
+    def uncompiled(self) -> contextlib.AbstractContextManager:
+        """For shapes that will not come often enough to repay compiling."""
+        return torch.compiler.set_stance("force_eager") if self.compiled else contextlib.nullcontext()
 
     def encode(self, images: torch.Tensor, view: View, chances: torch.Tensor | None = None) -> torch.Tensor:
         with self.autocast():
@@ -53,7 +59,9 @@ class Engine:
         descriptors, done = None, 0
         with torch.no_grad(), self.autocast():  # one autocast scope, so the weights are cast once
             for batch, pixels in zip(batches, self.pixels(images, view, batches), strict=True):
-                part = self._padded(prepare(pixels, batch) if prepare else to_float(pixels), view)
+                with torch.autocast(self.device.type, enabled=False):
+                    prepared = prepare(pixels, batch) if prepare else to_float(pixels)
+                part = self._padded(prepared, view)
                 if descriptors is None:
                     descriptors = part.new_empty((max(len(mine), 1), part.shape[1]))
                 descriptors[done : done + len(batch)] = part

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import torch
 
@@ -35,7 +36,7 @@ def learning_rate(schedule: Schedule, epoch: int, step: int, steps: int) -> floa
             return schedule.lr * (1 + math.cos(math.pi * done)) / 2
 
 
-def run_stage(stage: Stage, observe: Callable[[int], dict[str, float]] = lambda epoch: {}) -> None:
+def run_stage(stage: Stage, observe: Callable[[int], dict[str, Any]] = lambda epoch: {}) -> None:
     """Train from the stage's last checkpoint to its end, and have it write its artifact.
 
     `observe` is called after each epoch. What it returns joins the history, and never reaches the stage.

@@ -82,7 +82,7 @@ class CycleGan(Schedule):
     kind: Literal["cyclegan"] = "cyclegan"
     epochs: int = Field(default=20, ge=1)
     batches: Batches = Batches(size=1)
-    """A batch is raised to one image a worker."""
+    """Workers beyond the batch's size stand idle."""
     lr: float = Field(default=2e-4, gt=0)
     lr_schedule: Literal["cosine", "cosine_by_epoch", "constant", "flat_then_linear"] = "flat_then_linear"
     load_size: Side = 360

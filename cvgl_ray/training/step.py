@@ -156,7 +156,7 @@ def _probe(engine: Engine) -> int:
             outputs = [engine.encode(torch.zeros(size, device=engine.device), view) for view, size in sizes.items()]
         return sum(storages.values()), torch.cat(outputs).sum()
 
-    with torch.compiler.set_stance("force_eager") if engine.compiled else contextlib.nullcontext():
+    with engine.uncompiled():
         two = saved_bytes(2)[0]
         one, output = saved_bytes(1)
     for parameter, gradient in zip(parameters, torch.autograd.grad(output, parameters, allow_unused=True), strict=True):

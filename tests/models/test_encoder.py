@@ -139,3 +139,12 @@ def test_depth_keeps_the_first_layers_only(backbone):
     assert torch.allclose(cut(images, "query"), F.normalize(expected.mean((2, 3))), atol=1e-5)
     with pytest.raises(InputError, match=r"model\.depth"):
         Encoder(Architecture(**TINY | {"backbone": backbone}, depth=30))
+
+
+def test_compass_start_pools_the_same_directions_in_both_views():
+    sizes = {"query_size": (64, 256), "reference_size": (128, 128), "backbone": "test_convnext"}
+    encoder = initial_encoder(ModelSettings(**sizes, head="safa", shared=False, pretrained=False, compass=True), 0)
+    panorama, overhead = (encoder.heads[view].expand.bias[:, 0] for view in ("query", "reference"))
+    north, east = panorama[1].view(2, 8).sum(0), panorama[2].view(2, 8).sum(0)
+    assert north.argmax() in (3, 4) and east.argmax() in (5, 6)  # north is the centre column, east at three quarters
+    assert (overhead[1].view(4, 4)[:2] > 0).all() and (overhead[2].view(4, 4)[:, 2:] > 0).all()

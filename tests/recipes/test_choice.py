@@ -18,3 +18,8 @@ def test_benchmark_gets_its_papers_recipe(tmp_path):
 def test_plain_folders_are_told_apart_by_their_photos(view, recipe, tmp_path):
     generate(view, str(tmp_path), places=8)
     assert recipe_for("pplr", read(Source(tmp_path))) == recipe
+
+
+def test_steam_on_panoramas_points_to_pplr():
+    with pytest.raises(InputError, match="pplr-street-small"):
+        recipe_for("steam", generate("street", places=8))

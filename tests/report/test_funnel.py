@@ -3,11 +3,10 @@ import pytest
 
 from cvgl_ray import storage
 from cvgl_ray.pairs.selector import Selection
-from cvgl_ray.report.funnel import Step, Truth, read_funnel
-from cvgl_ray.runs.diagnostics import Diagnostics
+from cvgl_ray.runs.funnel import Step, Truth, read_funnel
 from cvgl_ray.training import selections
 from tests.report.reading import page_of
-from tests.runs.tiny import run_here, tiny_recipe
+from tests.runs.tiny import diagnosed, run_here, tiny_recipe
 
 
 def write_epoch(folder, epoch, **steps):
@@ -30,7 +29,7 @@ def test_funnel_by_hand_with_two_true_matches_and_an_empty_step(tmp_path):
 
 
 def test_tables_agree_with_what_is_tracked(drone_run):
-    page, history = page_of(drone_run), Diagnostics(drone_run).history("self_train")
+    page, history = page_of(drone_run), diagnosed(drone_run)
     for tracked in (history[0], history[-1]):
         table = page.table(f"The funnel in epoch {tracked['epoch']} of self_train")
         rows = {name.split()[0]: row for name, row in table.items()}

@@ -16,12 +16,11 @@ from cvgl_ray.report.facts import Facts
 from cvgl_ray.report.learning import recall_lines
 from cvgl_ray.report.page import render
 from cvgl_ray.report.retrieval import Sample, rank_lines
-from cvgl_ray.runs.diagnostics import Diagnostics
 from cvgl_ray.runs.folder import RunFolder
 from cvgl_ray.runs.reuse import copy_files
 from cvgl_ray.training import fakes
 from tests.report.reading import edit_json, page_of, parse, shows
-from tests.runs.tiny import open_job, run_here, tiny_recipe
+from tests.runs.tiny import diagnosed, open_job, run_here, tiny_recipe
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +87,7 @@ def test_recall_curves_run_through_the_stages(drone_run):
     assert lines["test R@1"].y == pytest.approx([drone_run.scores()["initial"]["metrics"]["recall@1"], *tested])
     # The first selection is made by the model that the cold start left.
     assert lines["train R@1"].x.tolist() == [2, 3, 4]
-    trained = [row["precision/nearest"] for row in Diagnostics(drone_run).history("self_train")]
+    trained = [row["precision/nearest"] for row in diagnosed(drone_run)]
     assert lines["train R@1"].y == pytest.approx(trained)
 
 

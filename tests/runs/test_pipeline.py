@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 from PIL import Image
 
 from cvgl_ray import storage
@@ -13,13 +14,13 @@ from cvgl_ray.data.example import generate
 from cvgl_ray.data.source import Source, read
 from cvgl_ray.errors import InputError, TrainingError
 from cvgl_ray.runs import reuse
-from cvgl_ray.runs.diagnostics import Diagnostics
 from cvgl_ray.runs.folder import RunFolder
 from cvgl_ray.runs.pipeline import run_job
+from cvgl_ray.runs.setup import RunSetup
 from cvgl_ray.runs.worker import Worker
 from cvgl_ray.training import fakes, selections
 from tests.miniatures import make_miniature
-from tests.runs.tiny import open_job, run_here, tiny_recipe
+from tests.runs.tiny import diagnosed, open_job, run_here, tiny_recipe
 from tests.workers import run_workers
 
 STEAM = ("self_train.selector={name: steam, threshold: 0, max_age: 2}",)
@@ -138,7 +139,7 @@ def test_diagnostics_equal_a_count_by_file_name(tmp_path):
         storage.read_table(run.file("data", "train", f"{view}.parquet"))["name"].to_pylist()
         for view in ("queries", "references")
     )
-    row = Diagnostics(run).history("self_train")[1]
+    row = diagnosed(run)[1]
     for step, pairs in selections.read(run.stage("self_train"), 2).items():
         right = sum((queries[q], references[r]) in truth for q, r in pairs)
         assert row[f"precision/{step}"] == pytest.approx(100 * right / len(pairs))
@@ -195,7 +196,7 @@ def test_ready_made_fakes_are_matched_by_name(tmp_path):
 def test_supervision_levels(tmp_path):
     def selected(name, *overrides):
         run = run_here(tiny_recipe("drone", "cold_start=null", *overrides), example("drone"), tmp_path / name)
-        return [(row["count/selected"], row["precision/selected"]) for row in Diagnostics(run).history("self_train")]
+        return [(row["count/selected"], row["precision/selected"]) for row in diagnosed(run)]
 
     assert selected("full", "self_train.selector={name: labelled, hard_negatives: true}") == [(32, 100)] * 3
     anchors_only, with_pseudo_labels, _ = selected("semi", "self_train={trusted_share: 0.25, anchor_only_epochs: 1}")
@@ -233,3 +234,25 @@ def test_collapse_is_diagnosed(tmp_path):
             Image.new("RGB", (side, side), "grey").save(tmp_path / view / f"{side}.png")
     with pytest.raises(TrainingError, match="collapsed"):
         run_here(tiny_recipe("drone", "cold_start=null"), read(Source(tmp_path)), tmp_path / "run")
+
+
+def test_damaged_test_image_leaves_the_run_unscored_and_says_so(tmp_path):
+    root = Path(shutil.copytree(folder_of("drone").parent, tmp_path / "data"))
+    damaged = next((root / "test" / "queries").iterdir())
+    damaged.write_bytes(b"")
+    said = []
+    assert RunSetup(tiny_recipe("drone"), read(Source(root)), said.append).exam is None
+    assert damaged.name in said[-1] and "will not be scored" in said[-1]
+
+
+def test_compiled_run_matches_an_eager_one(tmp_path, monkeypatch):
+    """Traced with static shapes as on a GPU, but without generating code, which takes minutes."""
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    overrides = ("self_train=null", "speed.embed_batch=6")
+    eager, compiled = (
+        run_here(tiny_recipe("drone", *overrides, f"speed.compile={flag}"), example("drone"), tmp_path / flag)
+        for flag in ("false", "true")
+    )
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # one to embed, one to train
+    losses = [[row["loss"] for row in run.history("cold_start")] for run in (eager, compiled)]
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from cvgl_ray.recipes.loading import load_recipe
 from cvgl_ray.runs.folder import RunFolder
+from cvgl_ray.runs.funnel import Truth, epoch_metrics
 from cvgl_ray.runs.pipeline import run_job
 from cvgl_ray.runs.setup import RunSetup, publish_model
 from cvgl_ray.runs.worker import Worker
@@ -16,6 +17,11 @@ def tiny_file(view):
 def tiny_recipe(view, *overrides):
     """`drone`: cold_start, self_train. `street`: projection, cyclegan, intra_view, ground_fake, self_train."""
     return load_recipe(tiny_file(view), overrides)
+
+
+def diagnosed(run, stage="self_train"):
+    """The stage's history with coverage and precision."""
+    return [epoch_metrics(run.stage(stage), Truth.of(run), row) for row in run.history(stage)]
 
 
 def open_job(recipe, dataset, folder):

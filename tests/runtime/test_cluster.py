@@ -50,9 +50,7 @@ def test_training_job_runs_on_two_workers_and_says_what_it_wrote(submitted):
     assert f"Next: cvgl evaluate --model {run.path}" in log
     assert f"{run.scores()['self_train']['metrics']['recall@1']:.2f}" in log
     assert [row["epoch"] for row in run.history("self_train")] == [1, 2, 3]
-    assert (
-        "<svg" in Path(run.file("report.html")).read_text() or "data:image" in Path(run.file("report.html")).read_text()
-    )
+    assert "margin_gate" in Path(run.file("report.html")).read_text()
 
 
 def test_evaluation_job_gives_the_stored_score_again(head, submitted, data, tmp_path):
@@ -142,32 +140,21 @@ def test_ray_data_streams_the_pixels_in_order(head, data):
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
-def test_local_run_stays_on_loopback_and_out_of_the_users_home(tmp_path):
+def test_local_run_stays_on_loopback_and_writes_only_its_own_folders(tmp_path):
     """Every connect and datagram of every process is traced, in a bare environment with a very long TMPDIR."""
     home, temporary, trace = tmp_path / "home", tmp_path / ("long" * 30), tmp_path / "trace"
     home.mkdir(), temporary.mkdir()
     data = Path(generate("drone", places=140).train.queries.paths[0]).parents[2]  # enough to go through Ray Data
     environment = {"PATH": os.environ["PATH"], "HOME": home, "TMPDIR": temporary}
-    environment |= {"CVGL_STORAGE": tmp_path / "runs", "CVGL_CACHE": tmp_path / "cache", "XDG_CACHE_HOME": tmp_path}
-    environment |= {"XDG_CONFIG_HOME": tmp_path}
-    tracer = [
-        "strace",
-        "-f",
-        "--seccomp-bpf",
-        "-qq",
-        "-e",
-        "trace=connect,sendto,sendmmsg,bind",
-        "-s",
-        "0",
-        "-o",
-        trace,
-    ]
+    tracer = ["strace", "-fqq", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmmsg", "-s", "0", "-o", trace]
     command = [BIN / "cvgl", "train", tiny_file("drone"), "--data", data, "--workers", "2", "cold_start=null"]
     done = subprocess.run([*tracer, *command], env=environment, cwd=home, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     calls = [line for line in trace.read_text().splitlines() if "sa_family=AF_INET" in line]
     assert any("connect(" in line for line in calls)
     loopback = re.compile(r'"(127\.[\d.]+|::1|::ffff:127\.[\d.]+)"')
-    assert [line for line in calls if "bind(" not in line and not loopback.search(line)] == []
-    assert not list(home.iterdir())
+    assert [line for line in calls if not loopback.search(line)] == []
+    assert {path.name for path in home.iterdir()} <= {"cvgl-runs", ".cache", ".config"}
+    assert {path.name for path in home.glob(".*/*")} == {"cvgl_ray", "matplotlib"}
+    assert (home / "cvgl-runs" / "mlflow.db").exists() and list(home.glob("cvgl-runs/mlartifacts/**/model.json"))
     assert len(done.stderr.splitlines()) < 12, done.stderr

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 
 import torch
@@ -48,9 +49,11 @@ class ContrastiveStage(Stage):
 
     def step(self, batch: Batch) -> dict[str, torch.Tensor]:
         queries, references = (images if images.ndim == 5 else images[:, None] for images in self.images(batch))
-        loss = self.global_step.backward(
-            queries, references, batch.draws.fork("depth"), batch.size, lambda q, r: self.loss(q, r, batch.step)
-        )
+        shrunk = batch.size < self.schedule.batches.size  # for want of pairs, to another size each epoch
+        with self.context.engine.uncompiled() if shrunk else contextlib.nullcontext():
+            loss = self.global_step.backward(
+                queries, references, batch.draws.fork("depth"), batch.size, lambda q, r: self.loss(q, r, batch.step)
+            )
         if self.schedule.clip_value:
             nn.utils.clip_grad_value_(self.parameters, self.schedule.clip_value)
         self.optimizers[0].step()

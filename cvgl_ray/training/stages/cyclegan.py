@@ -71,9 +71,7 @@ class CycleGanStage(Stage):
 
     def plan(self, epoch: int) -> Epoch:
         domains, side = (self.projections, self.context.references), self.schedule.load_size
-        size = max(self.schedule.batches.size, collectives.world_size())
-        batches = self.schedule.batches.model_copy(update={"size": size})
-        plans = plan_unpaired(tuple(map(len, domains)), batches, self.context.rng(epoch))
+        plans = plan_unpaired(tuple(map(len, domains)), self.schedule.batches, self.context.rng(epoch))
         return Epoch([Source(images, (side, side), plan) for images, plan in zip(domains, plans, strict=True)])
 
     def step(self, batch: Batch) -> dict[str, torch.Tensor]:

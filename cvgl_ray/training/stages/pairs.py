@@ -105,8 +105,11 @@ class _Searcher:
         self, images: Images, view: View, ids: np.ndarray | None = None, prepare: Prepare | None = None
     ) -> torch.Tensor:
         epochs = self.settings.epochs
-        self.context.progress(f"epoch {self.epoch + 1}/{epochs}, choosing pairs", self.epoch / epochs)
-        descriptors = self.context.engine.embed_shard(images, view, ids, prepare)
+
+        def advance(count: int) -> None:
+            self.context.progress(f"epoch {self.epoch + 1}/{epochs}, choosing pairs", self.epoch / epochs)
+
+        descriptors = self.context.engine.embed_shard(images, view, ids, prepare, advance)
         if not descriptors.sum().isfinite():
             raise self._failure("gives descriptors that are not finite")
         return descriptors

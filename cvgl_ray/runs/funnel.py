@@ -1,16 +1,17 @@
-"""How many pairs each filtering step kept in each epoch, and how many of them were right."""
+"""Truth joined to frozen selections, on the driver: how many pairs each step kept, and how many were right."""
 
 from __future__ import annotations
 
+import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-import pyarrow as pa
 
 from cvgl_ray import storage
+from cvgl_ray.runs.folder import RunFolder
 from cvgl_ray.training import selections
 
 _QUERY_BUDGET = 3_600_000  # queries times epochs joined with the truth: all of 100 epochs of CVUSA, in under a second
@@ -48,6 +49,11 @@ class Truth:
         further = pairs[self._one[pairs[:, 0]] != pairs[:, 1]]
         self._further = np.sort(further[:, 0] << 32 | further[:, 1])
 
+    @staticmethod
+    def of(run: RunFolder) -> Truth:
+        pairs, queries = (storage.read_table(run.file("data", "train", f"{n}.parquet")) for n in ("pairs", "queries"))
+        return Truth(np.column_stack([pairs["query"].to_numpy(), pairs["reference"].to_numpy()]), len(queries))
+
     def holds(self, queries: np.ndarray, references: np.ndarray) -> np.ndarray:
         right = self._one[queries] == references
         if len(self._further):
@@ -61,19 +67,28 @@ def read_funnel(stage_folder: str, history: list[dict[str, Any]], planned_epochs
     stride = math.ceil(planned_epochs / max(_FEWEST_EPOCHS, _QUERY_BUDGET // truth.query_count))
     rows = [*history[:-1:stride], history[-1]]
 
-    def read(row: dict[str, Any]) -> dict[str, Step]:
-        try:
-            table = storage.read_table(selections.path_of(stage_folder, row["epoch"]))
-        except FileNotFoundError:  # the selections are bulky, and may have been deleted
-            return {}
-        return _steps(table, row, truth)
+    read = functools.partial(read_steps, stage_folder, truth)
 
     with ThreadPoolExecutor(8) as pool:
         epochs = {row["epoch"]: steps for row, steps in zip(rows, pool.map(read, rows), strict=True) if steps}
     return Funnel(epochs, len(rows) < len(history), truth.known)
 
 
-def _steps(table: pa.Table, row: dict[str, Any], truth: Truth) -> dict[str, Step]:
+def epoch_metrics(stage_folder: str, truth: Truth, row: dict[str, Any]) -> dict[str, float]:
+    """A row of a stage's history with `coverage/STEP` and `precision/STEP` added.
+
+    The precision of the step `nearest` is R@1 on the training images at the start of the epoch.
+    """
+    steps = read_steps(stage_folder, truth, row)
+    precisions = {f"precision/{name}": step.precision for name, step in steps.items() if step.precision is not None}
+    return row | {f"coverage/{name}": step.coverage for name, step in steps.items()} | precisions
+
+
+def read_steps(stage_folder: str, truth: Truth, row: dict[str, Any]) -> dict[str, Step]:
+    try:
+        table = storage.read_table(selections.path_of(stage_folder, row["epoch"]))
+    except FileNotFoundError:  # the stage selects no pairs, or its selections were deleted
+        return {}
     labels = table["step"].combine_chunks()
     queries, numbers = table["query"].to_numpy(), labels.indices.to_numpy()
     right = truth.holds(queries, table["reference"].to_numpy())
