@@ -66,6 +66,7 @@ def private_home(folder: Path) -> dict[str, str]:
     """
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     (folder / ".ray").mkdir(mode=0o700)
+    (folder / ".ray" / "auth_token").touch(mode=0o600)
     (folder / ".ray" / "auth_token").write_text(secrets.token_hex(32))
     real = {
         "CVGL_CACHE": str(storage.cache_home()),
