@@ -4,8 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
+
+from cvgl_ray.geo.tiles import Tiles
+
+POSITIVE_IOU = 0.39
+"""A tile matches a photo if their footprints have a greater intersection over union, as in Game4Loc."""
+SEMI_POSITIVE_IOU = 0.14
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,21 +20,50 @@ class Collection:
     """Images of one view. An image's id is its row."""
 
     paths: list[str]
-    """Absolute paths or `s3://` URIs."""
+    """Absolute paths or `s3://` URIs. A tile or a simulated view has no file, and its path says how to render it."""
     names: list[str]
     """What the user calls each image: its path relative to the folder they gave."""
     positions: np.ndarray | None = None
     """(N, 2) float64: latitude and longitude in degrees, or x and y in metres if `planar`. NaN where unknown."""
     planar: bool = False
+    tiles: Tiles | None = None
+    """Set when the images are tiles of maps. `positions` are then their centres."""
+    footprints: np.ndarray | None = None
+    """(N, 4, 2) like `positions`: the ground under each photo's corners, clockwise from the top left."""
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def take(self, ids: Sequence[int] | np.ndarray) -> Collection:
-        positions = None if self.positions is None else self.positions[np.asarray(ids, dtype=np.int64)]
+        rows = np.asarray(ids, dtype=np.int64)
         return replace(
-            self, paths=[self.paths[i] for i in ids], names=[self.names[i] for i in ids], positions=positions
+            self,
+            paths=[self.paths[i] for i in ids],
+            names=[self.names[i] for i in ids],
+            positions=None if self.positions is None else self.positions[rows],
+            tiles=None if self.tiles is None else self.tiles.take(rows),
+            footprints=None if self.footprints is None else self.footprints[rows],
         )
+
+
+class Overlaps(NamedTuple):
+    """Every photo and tile whose footprints have an IoU above `SEMI_POSITIVE_IOU`, sorted by query and reference."""
+
+    pairs: np.ndarray
+    """(S, 2) int64 rows of query id and reference id."""
+    ious: np.ndarray
+    """(S,) float64."""
+
+    @property
+    def positives(self) -> np.ndarray:
+        return self.pairs[self.ious > POSITIVE_IOU]
+
+    def renumbered(self, query_ids: np.ndarray, reference_ids: np.ndarray) -> Overlaps:
+        """Given each image's new id, or -1 for one that is left out."""
+        rows = np.stack([query_ids[self.pairs[:, 0]], reference_ids[self.pairs[:, 1]]], axis=1)
+        kept = (rows >= 0).all(axis=1)
+        pairs, first = np.unique(rows[kept], axis=0, return_index=True)
+        return Overlaps(pairs, self.ious[kept][first])
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +83,8 @@ class Split:
     """The queries are the overhead images and the references the photos (satellite to drone)."""
     published: tuple[int, int] | None = None
     """How many queries and references the benchmark's authors count in this split."""
+    overlaps: Overlaps | None = None
+    """Set when footprints are known. `pairs` are then its positives."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +105,7 @@ class Dataset:
     tests: tuple[Split, ...] = ()
     """Splits with truth to score on. The first gives the headline figures."""
     family: str = "folders"
-    """The layout, without its split: `cvusa`, `cvact`, `university`, `sues`, `vigor`, `denseuav`, `example`."""
+    """The layout, without its split: a benchmark's (`cvusa`, `gta`, ...), `folders`, `map` or `example`."""
     panorama: Panorama | None = None
     """Set when the photos are known to be street panoramas."""
     subset: bool = False

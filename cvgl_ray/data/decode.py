@@ -65,6 +65,11 @@ def read_image(path: str, size: tuple[int, int]) -> np.ndarray:
         raise InputError(f"Cannot read {path}: {error}.") from None
 
 
+def file_of(path: str) -> str:
+    """The file or folder that an image is read from: the map, for a tile or a simulated view."""
+    return path.rpartition("#view=")[0] or path
+
+
 def read_size(path: str) -> tuple[int, int] | None:
     """The upright image's height and width, or None if the file is no image."""
     try:

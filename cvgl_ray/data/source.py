@@ -29,6 +29,9 @@ class SourceOptions(TypedDict, total=False):
     references: Location | Sequence[Location] | None
     pairs: Location | None
     positions: Location | None
+    tile_m: float | None
+    levels: int | None
+    overlap: float | None
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,17 @@ class Source:
     queries: Location | None = None
     """A folder of photos."""
     references: Location | Sequence[Location] | None = ()
-    """One or more folders of overhead images."""
+    """Maps, folders of maps, or folders of overhead images."""
     pairs: Location | None = None
     """A table with the columns `query` and `reference`."""
     positions: Location | None = None
     """A table with the columns `file`, `lat` and `lon`."""
+    tile_m: float | None = None
+    """The side of a map's finest tiles, in metres on the ground."""
+    levels: int | None = None
+    """How many sizes of tile are cut. Each is twice the last."""
+    overlap: float | None = None
+    """The share of its side that a tile has in common with the next."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "references", self.reference_folders)

@@ -104,6 +104,7 @@ def prepare_for_training(split: Split) -> Prepared:
         references=split.references.take(reference_ids),
         pairs=renumber(split.pairs),
         semi_pairs=renumber(split.semi_pairs),
+        overlaps=split.overlaps.renumbered(new_query, new_reference) if split.overlaps else None,
     )
     notes = (f"Left out {count(len(faults), 'image')} that cannot be read: {some(faults, 10, '; ')}",) if faults else ()
     return Prepared(

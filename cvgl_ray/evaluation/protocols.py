@@ -73,6 +73,9 @@ _VIGOR_OTHERS = {
 }
 _DRONE = Rule(top_percent=round_percent_plus_one, ap="trapezoid")
 _DRONE_OTHERS = {"without-distractors": replace(_DRONE, distractors=False)}
+_GAME4LOC = Protocol(
+    rule=Rule(top_percent=round_percent_plus_one), scores_unpaired=False, dis_at=(1, 3, 5), sdm_at=(1, 3, 5)
+)
 
 PROTOCOLS: dict[str, Protocol] = {
     "plain": Protocol(scores_unpaired=False, dis_at=(1,), needs_positions=False),
@@ -90,6 +93,9 @@ PROTOCOLS: dict[str, Protocol] = {
         ma_within_m=(5, 10, 20, 50, 100),
         spherical=True,
     ),
+    "gta-uav": _GAME4LOC,
+    "uav-visloc": _GAME4LOC,
+    "map": _GAME4LOC,
 }
 
 

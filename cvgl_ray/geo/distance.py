@@ -38,3 +38,34 @@ def cartesian_m(positions: np.ndarray, planar: bool) -> np.ndarray:
     from_axis_m = normal_m * np.cos(lat)
     height_m = normal_m * (1 - _WGS84.es) * np.sin(lat)
     return np.stack([from_axis_m * np.cos(lon), from_axis_m * np.sin(lon), height_m], axis=-1)
+
+
+def to_local_m(positions: np.ndarray, origin: np.ndarray, planar: bool = False) -> np.ndarray:
+    """(..., 2) metres east and north of `origin`, or along x and y if planar. The two broadcast.
+
+    The frame is azimuthal equidistant: distances and bearings from the origin are exact at any range.
+    """
+    positions, origin = np.broadcast_arrays(np.asarray(positions, np.float64), np.asarray(origin, np.float64))
+    if planar:
+        return positions - origin
+    (lat, lon), (origin_lat, origin_lon) = positions.reshape(-1, 2).T, origin.reshape(-1, 2).T
+    bearing_deg, _, range_m = _WGS84.inv(origin_lon, origin_lat, lon, lat)
+    bearing = np.radians(bearing_deg)
+    return np.stack([range_m * np.sin(bearing), range_m * np.cos(bearing)], axis=-1).reshape(positions.shape)
+
+
+def from_local_m(offsets_m: np.ndarray, origin: np.ndarray, planar: bool = False) -> np.ndarray:
+    """The inverse of `to_local_m`."""
+    offsets_m, origin = np.broadcast_arrays(np.asarray(offsets_m, np.float64), np.asarray(origin, np.float64))
+    if planar:
+        return origin + offsets_m
+    (east_m, north_m), (origin_lat, origin_lon) = offsets_m.reshape(-1, 2).T, origin.reshape(-1, 2).T
+    lon, lat, _ = _WGS84.fwd(origin_lon, origin_lat, np.degrees(np.arctan2(east_m, north_m)), np.hypot(east_m, north_m))
+    return np.stack([lat, lon], axis=-1).reshape(offsets_m.shape)
+
+
+def metres_per_degree(lat: np.ndarray) -> np.ndarray:
+    """(..., 2) metres in a degree of latitude and in one of longitude, at the latitudes `lat`."""
+    squeeze = 1 - _WGS84.es * np.sin(np.radians(lat)) ** 2
+    radii_m = _WGS84.a * (1 - _WGS84.es) / squeeze**1.5, _WGS84.a * np.cos(np.radians(lat)) / np.sqrt(squeeze)
+    return np.radians(np.stack(radii_m, axis=-1))

@@ -1,0 +1,135 @@
+"""Where the tiles of a pyramid lie on the ground, and which of them are neighbours, parents and children."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from cvgl_ray.geo.distance import cartesian_m, from_local_m, metres_per_degree, to_local_m
+
+CORNERS = np.array([[-1.0, 1.0], [1.0, 1.0], [1.0, -1.0], [-1.0, -1.0]])
+"""Right and up from an image's centre to its corners, clockwise from the top left. Every footprint has this order."""
+
+_SLACK = 0.02  # of a side: rounding and the convergence of meridians open and close gaps between abutting tiles
+
+
+class Relation(enum.IntEnum):
+    """What one tile is to another."""
+
+    NONE = 0
+    SAME = 1
+    NEIGHBOUR = 2
+    """On the same level, and touching or overlapping it."""
+    PARENT = 3
+    """One level coarser, and sharing ground with it. In a quadtree there is one."""
+    CHILD = 4
+    """One level finer, and sharing ground with it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles:
+    """North-up rectangles of ground. A tile's id is its row. Ids given to a method broadcast."""
+
+    corners: np.ndarray
+    """(N, 4, 2) float64 positions, in the order of `CORNERS`."""
+    level: np.ndarray
+    """(N,) int64. 0 is the finest, and each level doubles the side."""
+    side_m: np.ndarray
+    """(N,) float64."""
+    map_id: np.ndarray
+    """(N,) int64: which map the tile was cut from."""
+    planar: bool = False
+
+    COLUMNS = ("tile_corners", "tile_level", "tile_side_m", "tile_map")
+
+    @classmethod
+    def squares(cls, centres: np.ndarray, side_m: np.ndarray, level: np.ndarray, map_id: np.ndarray) -> Tiles:
+        """True squares of ground about (N, 2) latitudes and longitudes."""
+        return cls(from_local_m(CORNERS * side_m[:, None, None] / 2, centres[:, None]), level, side_m, map_id)
+
+    def __len__(self) -> int:
+        return len(self.level)
+
+    def take(self, ids: Sequence[int] | np.ndarray) -> Tiles:
+        ids = np.asarray(ids, dtype=np.int64)
+        return Tiles(self.corners[ids], self.level[ids], self.side_m[ids], self.map_id[ids], self.planar)
+
+    @functools.cached_property
+    def centres(self) -> np.ndarray:
+        """(N, 2) positions."""
+        first = self.corners[:, 0]
+        return from_local_m(to_local_m(self.corners, first[:, None], self.planar).mean(1), first, self.planar)
+
+    def relation(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """The `Relation` of each tile `b` to its tile `a`, as int8. Ground decides, whichever maps they come from."""
+        gap, step = self._gap(a, b), self.level[b] - self.level[a]
+        shared = gap < -_SLACK
+        cases = [np.equal(a, b), (step == 0) & (gap <= _SLACK), (step == 1) & shared, (step == -1) & shared]
+        return np.select(cases, [Relation.SAME, Relation.NEIGHBOUR, Relation.PARENT, Relation.CHILD]).astype(np.int8)
+
+    def related(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """Whether `b` is a neighbour, parent or child of `a`. A tile is not related to itself."""
+        return self.relation(a, b) > Relation.SAME
+
+    def overlapping(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """Whether the two share ground, on any levels. A tile overlaps itself."""
+        return self._gap(a, b) < -_SLACK
+
+    def relatives(self, tile: int, relation: Relation) -> np.ndarray:
+        """The ids of one tile's neighbours, parents or children."""
+        return np.flatnonzero(self.relation(np.array(tile), np.arange(len(self))) == relation)
+
+    def near(self, positions: np.ndarray, radius_m: np.ndarray | float) -> np.ndarray:
+        """(P, 2) sorted rows of position id and tile id, among them every tile that reaches within the radius."""
+        from scipy.spatial import KDTree  # slow to import
+
+        points, found = cartesian_m(positions, self.planar), [np.empty((0, 2), np.int64)]
+        for level in np.unique(self.level) if len(points) else ():
+            ids = np.flatnonzero(self.level == level)
+            reach_m = radius_m + np.linalg.norm(self._halves_m[ids], axis=1).max()
+            lists = KDTree(cartesian_m(self.centres[ids], self.planar)).query_ball_point(points, reach_m)
+            owners = np.repeat(np.arange(len(points)), [len(tiles) for tiles in lists])
+            found.append(np.stack([owners, ids[np.concatenate(lists).astype(np.int64)]], axis=1))
+        return np.unique(np.concatenate(found), axis=0)
+
+    def to_columns(self) -> dict[str, pa.Array]:
+        """Arrow columns named as in `COLUMNS`. A row of corners is eight numbers."""
+        corners = pa.FixedSizeListArray.from_arrays(pa.array(self.corners.ravel(), pa.float64()), 8)
+        return dict(zip(self.COLUMNS, [corners, *map(pa.array, (self.level, self.side_m, self.map_id))], strict=True))
+
+    @classmethod
+    def from_columns(cls, table: pa.Table, planar: bool = False) -> Tiles | None:
+        """The inverse of `to_columns`, or None if the table has no tile in some row."""
+        if not set(cls.COLUMNS) <= set(table.column_names) or table[cls.COLUMNS[1]].null_count:
+            return None
+        corners, level, side_m, map_id = (table[name].combine_chunks() for name in cls.COLUMNS)
+        return cls(
+            corners.flatten().to_numpy().reshape(-1, 4, 2),
+            level.to_numpy(),
+            side_m.to_numpy(),
+            map_id.to_numpy(),
+            planar,
+        )
+
+    @functools.cached_property
+    def _halves_m(self) -> np.ndarray:
+        """(N, 2) half the extent along each axis of the positions."""
+        halves = np.abs(to_local_m(self.corners, self.centres[:, None], self.planar)).mean(1)
+        return halves if self.planar else halves[:, ::-1]
+
+    @functools.cached_property
+    def _units_m(self) -> np.ndarray:
+        return np.ones((len(self), 2)) if self.planar else metres_per_degree(self.centres[:, 0])
+
+    def _gap(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """The space between two tiles, in sides of the smaller. Negative where they overlap."""
+        apart = np.abs(self.centres[a] - self.centres[b])
+        if not self.planar:
+            apart = np.minimum(apart, 360 - apart)
+        gaps_m = apart * (self._units_m[a] + self._units_m[b]) / 2 - self._halves_m[a] - self._halves_m[b]
+        return gaps_m.max(-1) / np.minimum(self.side_m[a], self.side_m[b])
