@@ -61,23 +61,35 @@ class Backbone(nn.Module):
         for column, module in enumerate(self.drop_paths):
             module.chance = None if chances is None else chances[:, column]
 
-    def forward(self, images: torch.Tensor, pooled: bool) -> torch.Tensor:
-        """(B, 3, H, W) in [0, 1] to the last feature map as (B, N, C), or its average as (B, C)."""
+    def forward(self, images: torch.Tensor, pooled: bool, with_cells: bool = False) -> Any:
+        """(B, 3, H, W) in [0, 1] to the last feature map as (B, N, C), or its average as (B, C).
+
+        `with_cells` returns the feature map too, first.
+        """
+        cells, output = self._features(images, pooled)
+        return (cells, output) if with_cells else output
+
+    def _features(self, images: torch.Tensor, pooled: bool) -> tuple[torch.Tensor, torch.Tensor]:
         images = (images - self.mean) / self.std
         if self.depth:
             (features,) = self.net.forward_intermediates(images, indices=[self.depth - 1], intermediates_only=True)
             cells = features.flatten(2).transpose(1, 2)
-            return cells.mean(1) if pooled else cells
+            return cells, cells.mean(1) if pooled else cells
         features = self.net.forward_features(images)
-        if pooled and getattr(self.net, "global_pool", None) != "token":
-            return self.net.forward_head(features, pre_logits=True)  # with the norm that follows the pooling
         if features.ndim == 3:
             cells = features[:, getattr(self.net, "num_prefix_tokens", 0) :]
         elif getattr(self.net, "output_fmt", "NCHW") == "NHWC":
             cells = features.flatten(1, 2)
         else:
             cells = features.flatten(2).transpose(1, 2)
-        return cells.mean(1) if pooled else cells
+        if pooled and getattr(self.net, "global_pool", None) != "token":
+            return cells, self.net.forward_head(features, pre_logits=True)  # with the norm that follows the pooling
+        return cells, cells.mean(1) if pooled else cells
+
+
+def grid_rows(cells: int, size: Size) -> int:
+    """How many rows a feature map of so many cells has, for an image of this size."""
+    return min((r for r in range(1, cells + 1) if cells % r == 0), key=lambda r: abs(r * r * size[1] - cells * size[0]))
 
 
 def _create(name: str, sizes: set[Size], drop_path: float, pretrained: bool, weights: str | None) -> Any:

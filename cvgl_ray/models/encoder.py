@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from cvgl_ray.errors import InputError
-from cvgl_ray.models.backbone import Backbone
+from cvgl_ray.models.backbone import Backbone, grid_rows
 from cvgl_ray.models.heads import Safa, Ssa
 from cvgl_ray.models.rings import Rings
 from cvgl_ray.models.settings import Architecture, View
@@ -37,18 +37,32 @@ class Encoder(nn.Module):
 
     def forward(self, images: torch.Tensor, view: View, chances: torch.Tensor | None = None) -> torch.Tensor:
         """(B, 3, H, W) images in [0, 1] to (B, D) float32. `chances` drives stochastic depth (see `Backbone`)."""
-        backbone = self.backbone(view)
-        backbone.set_chances(chances)
-        features = backbone(images.contiguous(memory_format=torch.channels_last), self.architecture.head == "average")
-        with torch.autocast(images.device.type, enabled=False):
-            return F.normalize(self._pool(features.float(), view), dim=1)
+        return self._encode(images, view, chances)[0]
 
     def describe(self, images: torch.Tensor, view: View) -> torch.Tensor:
         """The descriptors that are searched: `forward`, averaged over the architecture's turns."""
+        return self.describe_densely(images, view)[0]
+
+    def describe_densely(self, images: torch.Tensor, view: View) -> tuple[torch.Tensor, torch.Tensor]:
+        """`describe`, and the (B, H, W, C) feature maps: each turn's is turned back before they are averaged."""
+        descriptors, maps = [], []
+        for count in range(0, 4, 4 // self.architecture.turns):
+            descriptor, cells = self._encode(images.rot90(count, (2, 3)), view, None)
+            rows = grid_rows(cells.shape[1], self.architecture.size(view))
+            descriptors.append(descriptor)
+            maps.append(cells.unflatten(1, (rows, -1)).rot90(-count, (1, 2)))
         if self.architecture.turns == 1:
-            return self(images, view)
-        turned = [self(images.rot90(count, (2, 3)), view) for count in range(0, 4, 4 // self.architecture.turns)]
-        return F.normalize(torch.stack(turned).sum(0), dim=1)
+            return descriptors[0], maps[0]
+        return F.normalize(torch.stack(descriptors).sum(0), dim=1), torch.stack(maps).float().mean(0)
+
+    def _encode(
+        self, images: torch.Tensor, view: View, chances: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        backbone, pooled = self.backbone(view), self.architecture.head == "average"
+        backbone.set_chances(chances)
+        cells, features = backbone(images.contiguous(memory_format=torch.channels_last), pooled, with_cells=True)
+        with torch.autocast(images.device.type, enabled=False):
+            return F.normalize(self._pool(features.float(), view), dim=1), cells
 
     @property
     def treats_views_alike(self) -> bool:

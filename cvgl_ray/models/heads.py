@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import nn
 
+from cvgl_ray.models.backbone import grid_rows
+
 _AVERAGE_WEIGHT = 0.2  # the mean feature is far longer than its variation with bearing
 
 
@@ -42,9 +44,7 @@ class Safa(nn.Module):
         """
         assert self.expand.bias is not None
         heads, _, cells = self.expand.bias.shape
-        rows = min(
-            (r for r in range(1, cells + 1) if cells % r == 0), key=lambda r: abs(r * r * size[1] - cells * size[0])
-        )
+        rows = grid_rows(cells, size)
         down, right = torch.meshgrid(
             *((torch.arange(n) + 0.5) * 2 / n - 1 for n in (rows, cells // rows)), indexing="ij"
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from cvgl_ray import formats, storage
 from cvgl_ray.errors import InputError
@@ -20,6 +21,8 @@ class StoredModel:
     """Of the weights file."""
     precision: Precision
     """That of the recipe it was trained by."""
+    refiner: dict[str, Any] | None = None
+    """The shape of its reranker and position fusion (`cvgl_ray.localize.refiner`), if it has them."""
 
 
 def find_model(path: str) -> StoredModel:
@@ -28,7 +31,7 @@ def find_model(path: str) -> StoredModel:
         if storage.exists(storage.join(folder, RECORD)):
             record = formats.read_record(storage.join(folder, RECORD), "model")
             architecture, precision = Architecture(**record["architecture"]), record["recipe"].get("precision", "auto")
-            return StoredModel(folder, architecture, record["fingerprint"], precision)
+            return StoredModel(folder, architecture, record["fingerprint"], precision, record.get("refiner"))
     if storage.exists(storage.join(path, "run.json")):
         raise InputError(f"The run in {path} has not finished. Run its `cvgl train` command again to resume it.")
     raise InputError(f"No model in {path}: expected a finished run, or a folder with {RECORD} and {WEIGHTS}.")

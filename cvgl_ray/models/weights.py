@@ -6,6 +6,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from torch import nn
 
 from cvgl_ray import formats, storage
 from cvgl_ray.errors import InputError
@@ -13,29 +14,47 @@ from cvgl_ray.models.encoder import VIEWS, Encoder
 from cvgl_ray.models.heads import Safa
 from cvgl_ray.models.settings import ModelSettings
 from cvgl_ray.models.stored import RECORD, WEIGHTS, StoredModel, find_model
+from cvgl_ray.settings import Settings
+
+_REFINER = "refiner."  # starts the names of its tensors
 
 
 def serialize(tensors: dict[str, torch.Tensor]) -> bytes:
     return safetensors.torch.save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
 
 
-def save_encoder(encoder: Encoder, folder: str, recipe: dict[str, Any]) -> None:
-    data = serialize(encoder.state_dict())
+def save_encoder(
+    encoder: Encoder, folder: str, recipe: dict[str, Any], refiner: tuple[Settings, nn.Module] | None = None
+) -> None:
+    """`refiner` is the shape and the layers of one that was trained on this encoder."""
+    data = serialize(encoder.state_dict() | (refiner[1].state_dict(prefix=_REFINER) if refiner else {}))
     storage.write_bytes(storage.join(folder, WEIGHTS), data)
     fields = {"architecture": encoder.architecture.model_dump(), "fingerprint": formats.digest(data), "recipe": recipe}
-    formats.write_record(storage.join(folder, RECORD), "model", fields)
+    shape = {"refiner": refiner[0].model_dump(mode="json")} if refiner else {}
+    formats.write_record(storage.join(folder, RECORD), "model", fields | shape)
 
 
 def load_weights(encoder: Encoder, model: StoredModel) -> Encoder:
+    _load_part(encoder, model, refiner=False)
+    return encoder
+
+
+def load_refiner_weights(refiner: nn.Module, model: StoredModel) -> None:
+    _load_part(refiner, model, refiner=True)
+
+
+def _load_part(module: nn.Module, model: StoredModel, refiner: bool) -> None:
     path = storage.join(model.folder, WEIGHTS)
     data = storage.read_bytes(path)
     if formats.digest(data) != model.fingerprint:
         raise InputError(f"{path} is damaged: it does not have the fingerprint that {RECORD} records.")
+    tensors = safetensors.torch.load(data)
     try:
-        encoder.load_state_dict(safetensors.torch.load(data))
+        module.load_state_dict(
+            {name.removeprefix(_REFINER): tensors[name] for name in tensors if name.startswith(_REFINER) == refiner}
+        )
     except RuntimeError as error:
         raise InputError(f"{path} does not fit this model: {str(error)[:400]}") from error
-    return encoder
 
 
 def load_encoder(model: StoredModel) -> Encoder:

@@ -11,6 +11,7 @@ import torch
 from cvgl_ray import hardware
 from cvgl_ray.data.cache import ImageCache
 from cvgl_ray.data.feed import Decoder, Feed, decode_on_threads
+from cvgl_ray.localize.refiner import load_refiner
 from cvgl_ray.models.settings import Precision
 from cvgl_ray.models.stored import StoredModel
 from cvgl_ray.models.weights import load_encoder
@@ -48,10 +49,12 @@ class Worker:
         dtype = hardware.fast_dtype(self.device) if precision == "auto" else torch.float32
         height, width = model.architecture.query_size
         repays = self.device.type == "cuda" and images * height * width >= _PIXELS_WORTH_COMPILING
-        return Engine(
+        engine = Engine(
             load_encoder(model),
             Feed(self.device, cache, self.decoder),
             dtype,
             embed_batch=speed.embed_batch,
             compile=repays if speed.compile is None else speed.compile,
         )
+        engine.attach(load_refiner(model))
+        return engine

@@ -12,6 +12,7 @@ from cvgl_ray import collectives
 from cvgl_ray.data.augment.apply import to_float
 from cvgl_ray.data.feed import Feed
 from cvgl_ray.data.images import Images
+from cvgl_ray.localize.refiner import Refiner
 from cvgl_ray.models.encoder import Encoder
 from cvgl_ray.models.settings import View
 
@@ -26,6 +27,7 @@ class Engine:
         self.feed, self.device, self.dtype, self.embed_batch = feed, feed.device, dtype, embed_batch
         self.encoder = encoder.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.compiled = compile
+        self.refiner: Refiner | None = None
         if compile:
             for backbone in encoder.backbones.values():
                 backbone.compile()
@@ -37,6 +39,22 @@ class Engine:
     def autocast(self) -> contextlib.AbstractContextManager:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
+    def attach(self, refiner: Refiner | None) -> None:
+        self.refiner = refiner.place(self.device, self.dtype) if refiner else None
+
+    def describe(self, images: torch.Tensor, view: View) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The (B, D) descriptors of float images, and their tokens if there is a refiner."""
+        with torch.no_grad(), self.autocast():
+            descriptors, *selected = self._padded(images, view, self.refiner)
+        return descriptors, self.refiner.compact(selected[0]) if self.refiner else None
+
+    def describe_shard(
+        self, images: Images, view: View, advance: Callable[[int], None] = lambda count: None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """`embed_shard`, and the tokens if there is a refiner."""
+        descriptors, *selected = self.encode_shard(images, view, advance=advance, refiner=self.refiner)
+        return descriptors, self.refiner.compact(selected[0]) if self.refiner else None
+
     def embed_shard(
         self,
         images: Images,
@@ -46,21 +64,33 @@ class Engine:
         advance: Callable[[int], None] = lambda count: None,
     ) -> torch.Tensor:
         """(n, D) descriptors of this worker's shard of `ids`, by default of all the images."""
+        return self.encode_shard(images, view, ids, prepare, advance)[0]
+
+    def encode_shard(
+        self,
+        images: Images,
+        view: View,
+        ids: np.ndarray | None = None,
+        prepare: Prepare | None = None,
+        advance: Callable[[int], None] = lambda count: None,
+        refiner: Refiner | None = None,
+    ) -> list[torch.Tensor]:
+        """The descriptors of `embed_shard`, followed by what a given refiner selects of each image."""
         ids = np.arange(len(images)) if ids is None else ids
         mine = ids[collectives.shard(len(ids))]
         # A worker with no share still embeds one image, to learn the descriptor's length.
         batches = self._batches(mine if len(mine) else ids[:1], view)
-        descriptors, done = None, 0
+        wholes: list[torch.Tensor] = []
+        done = 0
         with torch.no_grad(), self.autocast():  # one autocast scope, so the weights are cast once
             for batch, pixels in zip(batches, self.pixels(images, view, batches), strict=True):
-                part = self._padded(prepare(pixels, batch) if prepare else to_float(pixels), view)
-                if descriptors is None:
-                    descriptors = part.new_empty((max(len(mine), 1), part.shape[1]))
-                descriptors[done : done + len(batch)] = part
+                parts = self._padded(prepare(pixels, batch) if prepare else to_float(pixels), view, refiner)
+                wholes = wholes or [part.new_empty((max(len(mine), 1), *part.shape[1:])) for part in parts]
+                for whole, part in zip(wholes, parts, strict=True):
+                    whole[done : done + len(batch)] = part
                 done += len(batch)
                 advance(len(batch) * collectives.world_size())
-        assert descriptors is not None
-        return descriptors[: len(mine)]
+        return [whole[: len(mine)] for whole in wholes]
 
     def pixels(self, images: Images, view: View, batches: list[np.ndarray]) -> Iterator[torch.Tensor]:
         return self.feed.stream(images, self.encoder.architecture.size(view), batches)
@@ -75,9 +105,10 @@ class Engine:
         size = self._batch_size(view)
         return [ids[start : start + size] for start in range(0, len(ids), size)]
 
-    def _padded(self, images: torch.Tensor, view: View) -> torch.Tensor:
+    def _padded(self, images: torch.Tensor, view: View, refiner: Refiner | None) -> list[torch.Tensor]:
         """Compiled code is specialised on the batch size, so a short batch is filled up."""
         count, missing = len(images), self._batch_size(view) - len(images)
-        if self.compiled and missing:
+        if self.compiled and missing > 0:
             images = torch.cat([images, images.new_zeros((missing, *images.shape[1:]))])
-        return self.encoder.describe(images, view)[:count]
+        descriptors, feature_maps = (part[:count] for part in self.encoder.describe_densely(images, view))
+        return [descriptors, refiner.select(descriptors, feature_maps)] if refiner else [descriptors]
