@@ -17,6 +17,7 @@ class Score:
     - `metrics`: per cent, but `dis@k` in metres.
     - `other_rules`: the metrics again under each named rule that gives other figures.
     - `unscored_queries`: under `plain`, how many have no pair in the truth and are left out of recall and AP.
+    - `steps`: for a model with a refiner, the metrics after `retrieval` and after each step that follows it.
     - `notes`: only where something could not be scored as the protocol asks.
     """
     predictions: pa.Table
@@ -26,4 +27,5 @@ class Score:
     - `rank` (from 1), `positive`, `positive_score`: of its best positive; null if it has none.
     - `hardest_negative_score`: of the best reference that is no positive; null if there is none.
     - `top_references`, `top_scores`: the 10 best.
+    - `position`: for a model with a refiner, its answer, in the coordinates of the references.
     """

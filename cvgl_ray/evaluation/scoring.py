@@ -14,16 +14,24 @@ from cvgl_ray.evaluation.distances import distance_metrics
 from cvgl_ray.evaluation.metrics import positive_ranks, rank_metrics
 from cvgl_ray.evaluation.protocols import Protocol, Rule, protocol_named
 from cvgl_ray.evaluation.ranks import Marks, Standings, standings
+from cvgl_ray.evaluation.reranking import Reranking, reranked
 from cvgl_ray.evaluation.result import Score
 from cvgl_ray.geo.distance import cartesian_m
 from cvgl_ray.search.sharded import map_shards
 from cvgl_ray.search.vectors import Vectors
 
-__all__ = ["Score", "score"]
+__all__ = ["Score", "score", "score_steps"]
 
 
 def score(local_queries: torch.Tensor, references: torch.Tensor, split: Split) -> Score:
     """The same `Score` on every worker. Each holds its `collectives.shard` of the queries, and all references."""
+    return score_steps(local_queries, references, split, {})
+
+
+def score_steps(
+    local_queries: torch.Tensor, references: torch.Tensor, split: Split, steps: dict[str, Reranking]
+) -> Score:
+    """The `score` after the last of some steps that follow the search, with the metrics of each under `steps`."""
     protocol = protocol_named(split.protocol)
     query_count, gallery = len(split.queries), len(split.references)
     if query_count == 0 or gallery == 0:
@@ -40,7 +48,17 @@ def score(local_queries: torch.Tensor, references: torch.Tensor, split: Split) -
         return standings(queries, candidates, marks.of(rows), distractors)
 
     found = Standings.join(map_shards(rank_shard, local_queries, references, query_count))
-    return Score(_summary(split, protocol, marks, truths, found), _predictions(split, protocol.rule, marks, found))
+    summary, final = _summary(split, protocol, marks, truths, found), found
+    metrics = {"retrieval": summary["metrics"]}
+    for name, step in steps.items():
+        final = reranked(found, marks, step, distractors)
+        summary = _summary(split, protocol, marks, truths, final, step.positions)
+        metrics[name] = summary["metrics"]
+    predictions = _predictions(split, protocol.rule, marks, final)
+    if not steps:
+        return Score(summary, predictions)
+    positions = pa.FixedSizeListArray.from_arrays([*steps.values()][-1].positions[:, 0].ravel(), 2)
+    return Score(summary | {"steps": metrics}, predictions.append_column("position", positions))
 
 
 def _marks(split: Split, protocol: Protocol) -> tuple[Marks, dict[float | None, np.ndarray]]:
@@ -88,7 +106,12 @@ def _pairs_within(split: Split, radius_m: float) -> np.ndarray:
 
 
 def _summary(
-    split: Split, protocol: Protocol, marks: Marks, truths: dict[float | None, np.ndarray], found: Standings
+    split: Split,
+    protocol: Protocol,
+    marks: Marks,
+    truths: dict[float | None, np.ndarray],
+    found: Standings,
+    estimates: np.ndarray | None = None,
 ) -> dict[str, Any]:
     query_count, gallery = len(split.queries), len(split.references)
     unpaired = query_count - len(np.unique(marks.queries[marks.positive]))
@@ -110,7 +133,10 @@ def _summary(
     if protocol.dis_at or protocol.sdm_at or protocol.ma_within_m:
         if _has_positions(split):
             origins, retrieved = np.asarray(split.queries.positions), np.asarray(split.references.positions)
-            figures, unknown = distance_metrics(protocol, origins, retrieved[found.top_ids], split.queries.planar)
+            retrieved = retrieved[found.top_ids]
+            if estimates is not None:
+                retrieved[:, : estimates.shape[1]] = estimates
+            figures, unknown = distance_metrics(protocol, origins, retrieved, split.queries.planar)
             metrics = metrics | figures
             if unknown:
                 notes.append(f"Distances leave out {unknown:,} of {query_count:,} queries, as a position is unknown.")

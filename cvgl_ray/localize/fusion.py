@@ -61,7 +61,7 @@ def tile_axes_m(tiles: Tiles) -> np.ndarray:
 
 
 def choose_support(shortlists: Shortlists, order: torch.Tensor, anchors: int, size: int) -> torch.Tensor:
-    """(Q, A, M) places in the shortlist: the anchor, then its relatives in the refined `order`, then others (eq. 73)."""
+    """(Q, A, M) places in the shortlist: the anchor, its relatives in the refined `order`, then others (eq. 73)."""
     first, count = order[:, :anchors], order.shape[1]
     keys = order.argsort(1)[:, None] + count * ~pick(shortlists.same | shortlists.cross, first)
     return keys.scatter(2, first[..., None], -1).argsort(2)[..., :size]

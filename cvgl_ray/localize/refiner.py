@@ -56,7 +56,7 @@ class Refined(NamedTuple):
     confidence: np.ndarray
     """(Q, K) float32: the estimated chance that each tile is a match. NaN from k-reciprocal reranking."""
     positions: np.ndarray
-    """(Q, anchors, 2) float64, in the tiles' coordinates: for each top rank the fused position, or the tile's centre."""
+    """(Q, anchors, 2) float64, in the tiles' coordinates: each top rank's fused position, or its centre."""
 
 
 class Refiner(nn.Module):

@@ -1,4 +1,4 @@
-"""All that is needed to build a refiner for stored weights. Defaults are the paper's. Nothing here imports torch."""
+"""The shapes of a refiner's networks, and their losses. Defaults are the paper's. Nothing here imports torch."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from cvgl_ray.settings import Settings
+from cvgl_ray.settings import Probability, Settings
 
 Weight = Annotated[float, Field(ge=0)]
 Head = Literal["overlap", "positive", "prior", "fusion"]
@@ -115,3 +115,55 @@ class RefinerShape(Settings):
         first = self.matcher or self.reciprocal
         assert first is not None
         return first.shortlist
+
+
+class MatcherLoss(Settings):
+    """The weights of eq. 45."""
+
+    overlap: Weight = 1
+    positive: Weight = 1
+    fusion: Weight = 1
+    pose: Weight = 1
+    """Of the pose vote's own loss, if there is one."""
+    positive_share: Probability = 0.7
+    """Of the strict label in the fusion head's target, against the overlap (eq. 40)."""
+
+
+class CalibratorLoss(Settings):
+    """The weights of eq. 72, then the constants of its terms."""
+
+    listwise: Weight = 1
+    order: Weight = 1
+    auxiliary: Weight = 0.5
+    anchor: Weight = 0.3
+    change: Weight = 0.02
+    temperature: float = Field(default=1, gt=0)
+    """Scores are divided by this in eq. 63."""
+    semi: Weight = 0.5
+    """Of the two orderings that involve semi-positives (eq. 66)."""
+    over_negative: Weight = 0.05
+    """The margin of a positive over a negative,"""
+    over_semi: Weight = 0.03
+    """of a positive over a semi-positive,"""
+    semi_over_negative: Weight = 0.02
+    """and of a semi-positive over a negative (eq. 65)."""
+    anchor_gap: Weight = 0.03
+    """A right first answer is protected if it leads by more (eq. 69),"""
+    anchor_margin: Weight = 0.01
+    """with this margin (eq. 70)."""
+
+
+class FusionLoss(Settings):
+    """The weights of eq. 91, then the constants of its terms."""
+
+    position: Weight = 1
+    weights: Weight = 0.35
+    residual: Weight = 0.02
+    entropy: Weight = 0.005
+    easy: Weight = 0.1
+    quadratic: Weight = 1
+    """Eq. 82 is quadratic for errors below this many `unit_m`."""
+    decay_m: float = Field(default=80, gt=0)
+    """Of the target weights with distance (eq. 84)."""
+    easy_m: Weight = 60
+    """An anchor this near the truth should not be corrected (eq. 89)."""

@@ -87,6 +87,7 @@ class Encoder(nn.Module):
                 _, cells, channels = self.backbone(view)(torch.zeros(1, 3, *size), False).shape
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"model.{view}_size: '{self.architecture.backbone}' cannot take {size}: {error}") from None
+        self.channels: int = channels
         match self.architecture.head:
             case "safa":
                 return Safa(cells, self.architecture.attention_heads)

@@ -7,19 +7,21 @@ from cvgl_ray.data.decode import read_size
 from cvgl_ray.errors import InputError
 from cvgl_ray.recipes.loading import recipe_names
 
-METHODS = ("pplr", "steam")
+METHODS = ("pplr", "steam", "uav")
 """Accepted in place of a recipe's name."""
 
 
 def recipe_for(method: str, dataset: Dataset) -> str:
     """The paper's recipe on a benchmark that has one, and otherwise a laptop-sized one."""
-    if (paper := f"{method}-{dataset.family}") in recipe_names():
-        return paper
-    if dataset.family not in ("folders", "example"):
+    paper = f"{method}-{dataset.family}"
+    for name in (f"{paper}-cross", paper) if "cross" in dataset.name else (paper,):
+        if name in recipe_names():
+            return name
+    if dataset.family not in ("folders", "map", "example"):
         raise InputError(
             f"There is no {method} recipe for {dataset.name}. Name one with --recipe; `cvgl recipes` lists them."
         )
-    return f"{method}-street-small" if _has_panoramas(dataset) else f"{method}-small"
+    return f"{method}-street-small" if method != "uav" and _has_panoramas(dataset) else f"{method}-small"
 
 
 def _has_panoramas(dataset: Dataset) -> bool:

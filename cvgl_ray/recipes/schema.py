@@ -10,10 +10,21 @@ from pydantic import Field, field_validator, model_validator
 
 from cvgl_ray.models.settings import ModelSettings, Precision
 from cvgl_ray.settings import Settings
-from cvgl_ray.training.settings import Contrastive, CycleGan, GroundFake, Pairs, Projection, Speed, StageSettings
+from cvgl_ray.training.settings import (
+    Contrastive,
+    CycleGan,
+    GroundFake,
+    Pairs,
+    Projection,
+    Refining,
+    Speed,
+    StageSettings,
+)
 
 INITIAL = "initial"
 """Stands for the model before the first stage, wherever stages are named."""
+
+_REFINERS = ("rerank", "rerank calibrate", "rerank fuse", "rerank calibrate fuse", "k_reciprocal")
 
 
 class Recipe(Settings):
@@ -31,7 +42,12 @@ class Recipe(Settings):
 
     @property
     def encoder_stages(self) -> list[str]:
-        return [name for name, stage in self.stages.items() if isinstance(stage, Contrastive)]
+        """Those that leave a model: they train the encoder, or add to its refiner."""
+        return [name for name, stage in self.stages.items() if isinstance(stage, Contrastive | Refining)]
+
+    @property
+    def needs_footprints(self) -> bool:
+        return any(stage.kind in ("retrieval", "rerank") for stage in self.stages.values())
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
@@ -51,6 +67,17 @@ class Recipe(Settings):
             for name, stage in stages.items()
             if stage is not None and not (isinstance(stage, dict) and stage.get("kind") in replaced)
         }
+
+    @model_validator(mode="after")
+    def _refiner_comes_last(self) -> Self:
+        kinds = [stage.kind for stage in self.stages.values()]
+        refining = [stage.kind for stage in self.stages.values() if isinstance(stage, Refining)]
+        if refining and (kinds[-len(refining) :] != refining or " ".join(refining) not in _REFINERS):
+            raise ValueError(
+                f"the stages are {', '.join(kinds)}, but a recipe must end in rerank, calibrate, fuse, of which the last "
+                "two may be left out, or in k_reciprocal alone. Leave a stage out with NAME=null"
+            )
+        return self
 
     @model_validator(mode="after")
     def _stages_fit_together(self) -> Self:

@@ -117,7 +117,7 @@ class Facts:
         order = [INITIAL, *self.encoder_stages]
         key = f"test/{metric}"
         curve = {row["epoch"]: row[key] for row in self.histories[stage] if key in row and self._same_test(stage)}
-        for epoch, name in ((0, order[order.index(stage) - 1]), (self.stages[stage]["epochs"], stage)):
+        for epoch, name in ((0, order[order.index(stage) - 1]), (self.stages[stage].get("epochs", 1), stage)):
             if name in self.scores and metric in self.scores[name]["metrics"]:
                 curve[epoch] = self.scores[name]["metrics"][metric]
         return dict(sorted(curve.items()))

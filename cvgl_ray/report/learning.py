@@ -49,7 +49,7 @@ def curves(run: Facts) -> Section:
 
 def recall_lines(run: Facts) -> tuple[list[Line], dict[str, tuple[int, int]]]:
     """Over the epochs of all the stages that train the encoder, with each stage's stretch of them."""
-    ends = list(itertools.accumulate((run.stages[stage]["epochs"] for stage in run.encoder_stages), initial=0))
+    ends = list(itertools.accumulate((run.stages[stage].get("epochs", 1) for stage in run.encoder_stages), initial=0))
     spans = dict(zip(run.encoder_stages, itertools.pairwise(ends), strict=True))
 
     def joined(parts: dict[str, Curve]) -> Curve:

@@ -32,6 +32,8 @@ def identity_of(recipe: Recipe, material: Material) -> Identity:
         stages[name]["true pairs"] = f"{len(pairs)} with hash {formats.digest(pairs.tolist())}"
         stages[name]["positions"] = None if positions is None else formats.digest(positions.round(2).tobytes())
     for stage in stages.values():
+        if stage["kind"] in ("retrieval", "rerank") and material.ground:
+            stage["ground truth"] = material.ground.digest
         if stage["kind"] == "projection" and not stage["elevation_deg"] and material.panorama:
             stage["elevation_deg"] = list(astuple(material.panorama))
     data = {

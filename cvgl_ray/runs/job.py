@@ -12,6 +12,7 @@ from cvgl_ray.data.images import Images
 from cvgl_ray.data.survey import require_readable
 from cvgl_ray.recipes.schema import Recipe
 from cvgl_ray.runs.folder import RunFolder
+from cvgl_ray.training.ground import Ground
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,8 @@ class Material:
     """True pairs, likewise. Empty in a label-free recipe."""
     reference_positions_m: np.ndarray | None
     """Given only along with true pairs."""
+    ground: Ground | None = None
+    """For the stages that train on photos of known position."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import posixpath
 import numpy as np
 
 from cvgl_ray import randomness, storage
-from cvgl_ray.data.dataset import Collection, Panorama
+from cvgl_ray.data.dataset import Collection, Panorama, Split
 from cvgl_ray.data.folders import read_folders
 from cvgl_ray.data.images import Images
 from cvgl_ray.data.survey import Prepared, describe_faults, survey
@@ -17,7 +17,8 @@ from cvgl_ray.errors import InputError
 from cvgl_ray.geo.distance import cartesian_m
 from cvgl_ray.recipes.schema import Recipe
 from cvgl_ray.runs.job import Material
-from cvgl_ray.training.settings import GroundFake, Pairs, SimulatedViews
+from cvgl_ray.training.ground import Ground
+from cvgl_ray.training.settings import GroundFake, Pairs, Rerank, Retrieval, SimulatedViews
 
 
 def gather_material(recipe: Recipe, prepared: Prepared, panorama: Panorama | None) -> Material:
@@ -43,7 +44,26 @@ def gather_material(recipe: Recipe, prepared: Prepared, panorama: Panorama | Non
         fakes,
         trusted,
         cartesian_m(positions, split.references.planar) if located and positions is not None else None,
+        _ground(recipe, split),
     )
+
+
+def _ground(recipe: Recipe, split: Split) -> Ground | None:
+    asking = {name: stage for name, stage in recipe.stages.items() if isinstance(stage, Retrieval | Rerank)}
+    if not asking:
+        return None
+    tiles, positions, overlaps = split.references.tiles, split.queries.positions, split.overlaps
+    if tiles is None or positions is None or overlaps is None:
+        raise InputError(
+            f"The stage {next(iter(asking))} needs a map, and photos whose place on it is known. Give --references MAP "
+            "alone to train on simulated views, or with --queries DIR and --positions FILE.csv."
+        )
+    photos = randomness.generator(recipe.seed, "held out").permutation(np.unique(overlaps.pairs[:, 0]))
+    if len(photos) < 3 or len(tiles) < 2:
+        raise InputError(f"Only {len(photos)} of the {len(positions):,} photos overlap a tile. Check their positions.")
+    share = max((stage.held_out for stage in asking.values() if isinstance(stage, Retrieval)), default=0)
+    held = min(math.ceil(share * len(photos)), len(photos) - 2)
+    return Ground(tiles, positions, overlaps, np.sort(photos[held:]), np.sort(photos[: held or None]))
 
 
 def _share_of(pairs: np.ndarray | None, share: float, seed: int, stage: str) -> np.ndarray:

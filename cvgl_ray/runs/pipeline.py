@@ -9,16 +9,18 @@ import numpy as np
 
 from cvgl_ray import collectives, storage
 from cvgl_ray.data.images import Images
+from cvgl_ray.localize.refiner import load_refiner
 from cvgl_ray.models.stored import find_model
 from cvgl_ray.models.weights import load_weights
 from cvgl_ray.recipes.schema import INITIAL
 from cvgl_ray.runs.job import Job
-from cvgl_ray.runs.scoring import summarize, take_exam, write_scores
+from cvgl_ray.runs.scoring import Encoded, summarize, take_exam, write_scores
 from cvgl_ray.runs.worker import Worker
 from cvgl_ray.training import fakes
 from cvgl_ray.training.engine import Engine
+from cvgl_ray.training.lessons import Lessons
 from cvgl_ray.training.loop import run_stage
-from cvgl_ray.training.settings import Contrastive
+from cvgl_ray.training.settings import Contrastive, Refining, Rerank
 from cvgl_ray.training.stage import Context
 from cvgl_ray.training.stages import STAGES
 
@@ -31,18 +33,24 @@ def run_job(worker: Worker, job: Job) -> None:
 
     _score(worker, job, engine, INITIAL)
     made: Images | None = None
+    lessons: Lessons | None = None
+    encoded: Encoded = {}  # the encoder is frozen once a refiner is there, so these two serve every later stage
     for name, settings in recipe.stages.items():
+        if isinstance(settings, Rerank) and material.ground:
+            lessons = Lessons(engine, material.queries, material.references, material.ground, settings, recipe.seed)
         if not run.finished(name):
-            _train(worker, job, engine, name, material.fakes.get(name, made))
+            _train(worker, job, engine, name, material.fakes.get(name, made), lessons)
+        elif isinstance(settings, Refining):
+            engine.attach(load_refiner(find_model(run.stage(name))))
         elif isinstance(settings, Contrastive):
             load_weights(engine.encoder, find_model(run.stage(name)))
-        if isinstance(settings, Contrastive):
-            _score(worker, job, engine, name)
+        if isinstance(settings, Contrastive | Refining):
+            _score(worker, job, engine, name, encoded if engine.refiner else None)
         else:
             made = fakes.read_table(run.stage(name))
 
 
-def _train(worker: Worker, job: Job, engine: Engine, name: str, made: Images | None) -> None:
+def _train(worker: Worker, job: Job, engine: Engine, name: str, made: Images | None, lessons: Lessons | None) -> None:
     recipe, material, settings = job.recipe, job.material, job.recipe.stages[name]
     context = Context(
         name=name,
@@ -55,6 +63,8 @@ def _train(worker: Worker, job: Job, engine: Engine, name: str, made: Images | N
         panorama=material.panorama,
         trusted=material.trusted.get(name, np.empty((0, 2), np.int64)),
         reference_positions_m=material.reference_positions_m if name in material.trusted else None,
+        ground=material.ground if settings.kind == "retrieval" else None,
+        lessons=lessons,
         recipe=recipe.as_dict(),
         speed=recipe.speed,
         memory_bytes=worker.memory_bytes,
@@ -63,7 +73,7 @@ def _train(worker: Worker, job: Job, engine: Engine, name: str, made: Images | N
 
     def observe(epoch: int) -> dict[str, float]:
         due = recipe.evaluate_every and (epoch + 1) % recipe.evaluate_every == 0
-        if not (job.exam and due and isinstance(settings, Contrastive)):
+        if not (job.exam and due and isinstance(settings, Contrastive | Refining)):
             return {}
         scores, _ = take_exam(engine, job.exam, lambda done: None, headline_only=True)
         return {f"test/{metric}": value for metric, value in scores[0].summary["metrics"].items()}
@@ -78,10 +88,11 @@ def _train(worker: Worker, job: Job, engine: Engine, name: str, made: Images | N
     worker.complete(name, "done")
 
 
-def _score(worker: Worker, job: Job, engine: Engine, name: str) -> None:
+def _score(worker: Worker, job: Job, engine: Engine, name: str, encoded: Encoded | None = None) -> None:
     if not job.exam or job.run.score(name, job.exam.key):
         return
-    scores, picture = take_exam(engine, job.exam, functools.partial(worker.advance, f"score {name}", "embedding"))
+    progress = functools.partial(worker.advance, f"score {name}", "embedding")
+    scores, picture = take_exam(engine, job.exam, progress, encoded=encoded)
     if collectives.rank() == 0:
         storage.write_table(job.run.file("scores", f"{name}.pca.parquet"), picture)
         summary = summarize(job.exam, scores, find_model(job.run.stage(name)).fingerprint)

@@ -18,36 +18,53 @@ from cvgl_ray.evaluation.scoring import score
 from cvgl_ray.models.settings import View
 from cvgl_ray.models.stored import StoredModel
 from cvgl_ray.runs.job import Exam
+from cvgl_ray.runs.refining import can_refine, refined_score
 from cvgl_ray.runs.worker import Worker
 from cvgl_ray.training.engine import Engine
 from cvgl_ray.training.settings import Speed
 
 _PICTURED = 1000  # pairs whose descriptors are kept in two dimensions, for the report
 
+Encoded = dict[Images, list[torch.Tensor]]
+"""What a frozen encoder made of each collection, kept from one exam to the next."""
+
 
 def take_exam(
-    engine: Engine, exam: Exam, progress: Callable[[float], None], *, headline_only: bool = False
+    engine: Engine,
+    exam: Exam,
+    progress: Callable[[float], None],
+    *,
+    headline_only: bool = False,
+    encoded: Encoded | None = None,
 ) -> tuple[list[Score], pa.Table]:
     """The score on each split, and a two-dimensional picture of the first one's descriptors."""
     splits = exam.splits[:1] if headline_only else exam.splits
     total, done = sum(len(queries) + len(references) for _, queries, references in splits), 0
 
-    def embed(images: Images, view: View) -> torch.Tensor:
+    def embed(images: Images, view: View) -> list[torch.Tensor]:
         def advance(count: int) -> None:
             nonlocal done
             done += count
             progress(done / total)
 
-        return engine.embed_shard(images, view, advance=advance)
+        kept = {} if encoded is None else encoded
+        if images not in kept:
+            kept[images] = engine.encode_shard(images, view, advance=advance, refiner=engine.refiner)
+        return kept[images]
 
     scores, picture = [], None
     for split, query_images, reference_images in splits:
         queries = embed(query_images, "reference" if split.reverse else "query")
         references = embed(reference_images, "query" if split.reverse else "reference")
-        references = collectives.gather_rows(references, len(reference_images))
-        scores.append(score(queries, references, split))
+        references = [collectives.gather_rows(part, len(reference_images)) for part in references]
+        if engine.refiner and can_refine(split):
+            scores.append(refined_score(engine.refiner, queries, references, split))
+        else:
+            scores.append(score(queries[0], references[0], split))
+            if engine.refiner:
+                scores[-1].summary.setdefault("notes", []).append("Not reranked: the references are no tiles of a map.")
         if picture is None:
-            picture = _picture(queries, references, split)
+            picture = _picture(queries[0], references[0], split)
     return scores, picture
 
 

@@ -25,6 +25,13 @@ def info_nce(
     return losses.mean() if weights is None else (weights * losses).sum() / (weights.sum() + 1e-12)
 
 
+def overlap_info_nce(logits: torch.Tensor, ious: torch.Tensor, slope: float) -> torch.Tensor:
+    """The less a pair overlaps, the more its label is smoothed (the LocFusion paper's eqs. 5-8)."""
+    kept = torch.sigmoid(slope * ious)
+    targets = kept.diag() + (1 - kept[:, None]) / len(logits)
+    return F.cross_entropy(torch.cat([logits, logits.T]), targets.repeat(2, 1))
+
+
 def margin_weights(margins: torch.Tensor, lowest: float) -> torch.Tensor:
     """A batch's margins mapped linearly onto [lowest, 1], without gradient (PPLR's eq. 2)."""
     low, high = margins.detach().aminmax()

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from cvgl_ray.data.augment.settings import Augmentation, Color, PairAugmentation
+from cvgl_ray.data.dataset import SEMI_POSITIVE_IOU
+from cvgl_ray.localize import settings as refiner
 from cvgl_ray.models.settings import Side, Size
 from cvgl_ray.pairs.registry import selector_class
 from cvgl_ray.pairs.selector import Selector
@@ -154,6 +156,80 @@ class Pairs(Contrastive):
         return value
 
 
+class Retrieval(Contrastive):
+    """Photos of known footprint are matched to the tiles that they overlap, in mutually exclusive batches."""
+
+    kind: Literal["retrieval"] = "retrieval"
+    overlap_slope: float | None = Field(default=5, gt=0)
+    """k of the LocFusion paper's eq. 5. Null is plain InfoNCE, and only then is `label_smoothing` used."""
+    label_smoothing: Probability = 0.0
+    min_iou: float = Field(default=SEMI_POSITIVE_IOU, ge=0, lt=1)
+    """Pairs that overlap less are not trained on."""
+    max_steps: int | None = Field(default=None, ge=1)
+    """An epoch is a pass over the pairs, or as much of one as this allows."""
+    held_out: float = Field(default=0.15, ge=0, lt=1)
+    """The share of the photos that is kept from the encoder, for the later stages to train on. At 0 all use all."""
+    augment: PairAugmentation = PairAugmentation()
+
+    @model_validator(mode="after")
+    def _steps_fit(self) -> Self:
+        if self.max_steps and self.max_steps < self.batches.min_steps:
+            raise ValueError("max_steps is less than batches.min_steps")
+        return self
+
+
+class Refinement(Schedule):
+    """A stage that trains one of a refiner's networks with AdamW. A batch is of photos, each with its shortlist."""
+
+    batches: Batches = Batches(size=32)
+    lr: float = Field(default=3e-4, gt=0)
+    weight_decay: float = Field(default=0.01, ge=0)
+    clip_norm: float = Field(default=1, gt=0)
+    """Largest length of the gradient."""
+
+
+class Rerank(Refinement, refiner.MatcherShape):
+    """Token matching between a photo and each tile on its shortlist."""
+
+    kind: Literal["rerank"] = "rerank"
+    loss: refiner.MatcherLoss = refiner.MatcherLoss()
+    views: int = Field(default=1, ge=1)
+    """This stage and those after it train on so many views of each photo,"""
+    augment: Augmentation = Augmentation()
+    """made like this."""
+
+    @model_validator(mode="after")
+    def _views_keep_their_ground(self) -> Self:
+        if self.augment.warps or self.augment.mirror:
+            raise ValueError("augment cannot warp or mirror, which would change a photo's footprint")
+        return self
+
+
+class Calibrate(Refinement, refiner.CalibratorShape):
+    """A correction of the reranker's scores, given the whole shortlist."""
+
+    kind: Literal["calibrate"] = "calibrate"
+    loss: refiner.CalibratorLoss = refiner.CalibratorLoss()
+
+
+class Fuse(Refinement, refiner.FusionShape):
+    """LocFusion: a position between the centres of the best tiles."""
+
+    kind: Literal["fuse"] = "fuse"
+    loss: refiner.FusionLoss = refiner.FusionLoss()
+    anchors: int = Field(default=1, ge=1)
+    """How many of a shortlist's top ranks are trained on as the anchor."""
+
+
+class Reciprocal(refiner.ReciprocalShape):
+    """k-reciprocal reranking in place of the token reranker. Nothing is trained."""
+
+    kind: Literal["k_reciprocal"] = "k_reciprocal"
+
+
+Refining = Rerank | Calibrate | Fuse | Reciprocal
+
 StageSettings = Annotated[
-    SimulatedViews | Projection | CycleGan | IntraView | GroundFake | Pairs, Field(discriminator="kind")
+    SimulatedViews | Projection | CycleGan | IntraView | GroundFake | Pairs | Retrieval | Refining,
+    Field(discriminator="kind"),
 ]

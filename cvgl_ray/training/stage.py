@@ -16,6 +16,8 @@ from cvgl_ray.data.images import Images
 from cvgl_ray.models.settings import Size
 from cvgl_ray.randomness import Draws
 from cvgl_ray.training.engine import Engine
+from cvgl_ray.training.ground import Ground
+from cvgl_ray.training.lessons import Lessons
 from cvgl_ray.training.settings import Schedule, Speed
 
 
@@ -35,6 +37,8 @@ class Context:
     panorama: Panorama | None = None
     trusted: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
     reference_positions_m: np.ndarray | None = None
+    ground: Ground | None = None
+    lessons: Lessons | None = None
     recipe: dict[str, Any] = field(default_factory=dict)
     """Stored with a model, to say what made it."""
     speed: Speed = field(default_factory=Speed)

@@ -10,6 +10,8 @@ from cvgl_ray.training.stages.cold_start import GroundFakeStage, IntraViewStage,
 from cvgl_ray.training.stages.cyclegan import CycleGanStage
 from cvgl_ray.training.stages.pairs import PairsStage
 from cvgl_ray.training.stages.projection import ProjectionStage
+from cvgl_ray.training.stages.refinement import CalibrateStage, FuseStage, ReciprocalStage, RerankStage
+from cvgl_ray.training.stages.retrieval import RetrievalStage
 
 STAGES: dict[str, Callable[[Context, Any], Stage]] = {
     "simulated_views": SimulatedViewsStage,
@@ -18,4 +20,9 @@ STAGES: dict[str, Callable[[Context, Any], Stage]] = {
     "intra_view": IntraViewStage,
     "ground_fake": GroundFakeStage,
     "pairs": PairsStage,
+    "retrieval": RetrievalStage,
+    "rerank": RerankStage,
+    "calibrate": CalibrateStage,
+    "fuse": FuseStage,
+    "k_reciprocal": ReciprocalStage,
 }

@@ -1,0 +1,2 @@
+description: The LocFusion paper on GTA-UAV, cross area (Table 4)
+extends: _uav

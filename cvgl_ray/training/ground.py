@@ -1,0 +1,38 @@
+"""The truth that the UAV stages train on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cvgl_ray import formats
+from cvgl_ray.data.dataset import Overlaps
+from cvgl_ray.geo.tiles import Tiles
+
+
+@dataclass(frozen=True, eq=False)
+class Ground:
+    """Where the training photos and the tiles lie."""
+
+    tiles: Tiles
+    positions: np.ndarray
+    """(Q, 2) of the photos."""
+    overlaps: Overlaps
+    for_encoder: np.ndarray
+    """The ids of the photos that the encoder may train on,"""
+    for_refiner: np.ndarray
+    """and of those that the later stages do."""
+
+    @property
+    def digest(self) -> str:
+        """Rounded, so that another machine's trigonometry does not make it another run."""
+        places = [array.round(7) for array in (self.tiles.corners, self.positions)]
+        arrays = *places, self.tiles.level, self.overlaps.pairs, self.overlaps.ious.round(4)
+        return formats.digest([formats.digest(array.tobytes()) for array in arrays])
+
+    def ious(self, queries: np.ndarray, references: np.ndarray) -> np.ndarray:
+        """Of ids that broadcast. 0 for a pair that is not even a semi-positive."""
+        known, asked = self.overlaps.pairs @ [len(self.tiles), 1], queries * len(self.tiles) + references
+        rows = np.searchsorted(known, asked).clip(max=len(known) - 1)
+        return np.where(known[rows] == asked, self.overlaps.ious[rows], 0)
