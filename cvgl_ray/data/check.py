@@ -87,8 +87,9 @@ def check(source: Source) -> Findings:
         if split in dataset.tests and faults:
             problems.append(f"{split.name}: {count(len(faults), 'broken image')}; evaluation leaves none out.")
 
+    titles = {"map": "maps"} | {known.family: known.title for known in BENCHMARKS}
     return Findings(
-        layout=next((known.title for known in BENCHMARKS if known.family == dataset.family), "image folders"),
+        layout=titles.get(dataset.family, "image folders"),
         name=dataset.name,
         splits=tuple(_counts(split) for split in splits),
         subset=dataset.subset,

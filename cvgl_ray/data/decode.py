@@ -11,6 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from cvgl_ray import storage
+from cvgl_ray.data.views import parse_view
 from cvgl_ray.errors import InputError
 
 MAX_PIXELS = 250_000_000
@@ -56,8 +57,12 @@ def decode(data: bytes, size: tuple[int, int]) -> np.ndarray:
 
 
 def read_image(path: str, size: tuple[int, int]) -> np.ndarray:
-    """`decode` of a local or S3 file. The InputError names the file."""
+    """`decode` of a local or S3 file, or a tile or simulated view rendered. The InputError names the file."""
     try:
+        if view := parse_view(path):
+            from cvgl_ray.data.render import render  # only maps need GDAL
+
+            return render(view, size)
         return decode(storage.read_bytes(path), size)
     except FileNotFoundError:
         raise InputError(f"Cannot read {path}: there is no such file.") from None
@@ -67,12 +72,16 @@ def read_image(path: str, size: tuple[int, int]) -> np.ndarray:
 
 def file_of(path: str) -> str:
     """The file or folder that an image is read from: the map, for a tile or a simulated view."""
-    return path.rpartition("#view=")[0] or path
+    return view.file if (view := parse_view(path)) else path
 
 
 def read_size(path: str) -> tuple[int, int] | None:
     """The upright image's height and width, or None if the file is no image."""
     try:
+        if view := parse_view(path):
+            from cvgl_ray.data.render import natural_size
+
+            return natural_size(view)
         with _opened(storage.read_bytes(path)) as file:
             return file.size if _orientation(file) >= 5 else (file.height, file.width)
     except (InputError, OSError):

@@ -1,25 +1,39 @@
-"""The user's own data: a folder of photos, folders of overhead images, and the tables beside them."""
+"""The user's own data: a folder of photos, maps or folders of overhead images, and the tables beside them."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from cvgl_ray import storage
 from cvgl_ray.data.dataset import Collection, Dataset, Split
-from cvgl_ray.data.tables import TableError, read_pairs, read_positions
+from cvgl_ray.data.overlaps import overlap_split, overlaps_of, photo_footprints
+from cvgl_ray.data.tables import TableError, read_cameras, read_pairs, read_positions
+from cvgl_ray.data.views import parse_view
 from cvgl_ray.data.wording import count, some
 from cvgl_ray.errors import InputError
+from cvgl_ray.geo.tiles import Tiles
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp")
 
 # Pictures that are not read. Unlike notes and sidecar files, they are worth a remark.
 _OTHER_PICTURES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".gif", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+
+# A folder with no such name holds no map: a map's own format, a world file or GDAL's sidecar, or an XYZ tile.
+_MAP_SIGNS = re.compile(
+    r"\.(tiff?|jp2|mbtiles|vrt|wld|[a-z]{2,4}w|aux\.xml)$|(^|/)\d+/\d+/\d+(@2x)?\.\w+$", re.IGNORECASE
+)
+_MAP_SUFFIX = re.compile(r"\.(tiff?|jp2|mbtiles|vrt|jpe?g|png)$", re.IGNORECASE)
+
+TilingOptions = Mapping[str, Any]
+"""Fields of `cvgl_ray.geo.pyramid.Tiling`."""
 
 
 def is_image(name: str) -> bool:
@@ -38,15 +52,20 @@ def list_names(folder: str) -> list[str]:
 
 
 def read_folders(
-    queries: str | None, references: Sequence[str], pairs: str | None, positions: str | None, faults: list[str] | None
+    queries: str | None,
+    references: Sequence[str],
+    pairs: str | None,
+    positions: str | None,
+    faults: list[str] | None,
+    tiling: TilingOptions | None = None,
 ) -> Dataset:
-    """One split to train on, which is also scored if there are `pairs`. All paths are absolute.
+    """One split to train on, which is also scored if its truth is known. All paths are absolute.
 
     Faults in the tables are added to `faults`, or raised if that is None.
     """
-    split, notes = _read_split("all", queries, references, pairs, positions, faults)
+    split, notes = _read_split("all", queries, references, pairs, positions, faults, tiling or {})
     folders = [queries, *references] if queries else references
-    return Dataset(_name(folders), split, (split,) if pairs else (), notes=notes)
+    return _dataset(folders, split, split, notes)
 
 
 def is_root(folders_in: Callable[[str], list[str]]) -> bool:
@@ -55,22 +74,27 @@ def is_root(folders_in: Callable[[str], list[str]]) -> bool:
     return any(name.casefold() == "references" for part in parts for name in folders_in(part))
 
 
-def read_root(root: str, faults: list[str] | None) -> Dataset:
+def read_root(root: str, faults: list[str] | None, tiling: TilingOptions) -> Dataset:
     """A folder with `queries/`, `references/` and the tables, or with `train/` and `test/` that have those."""
     inside = {name.casefold(): storage.join(root, name) for name in storage.list_folders(root)}
     if "references" in inside:
-        split, notes = _read_split("all", *_contents(root), faults)
-        return Dataset(_name([root]), split, () if split.pairs is None else (split,), notes=notes)
+        split, notes = _read_split("all", *_contents(root), faults, tiling)
+        return _dataset([root], split, split, notes)
 
     splits, remarks = {}, []
     for part in filter(inside.__contains__, ("train", "test")):
-        splits[part], notes = _read_split(part, *_contents(inside[part]), faults)
+        splits[part], notes = _read_split(part, *_contents(inside[part]), faults, tiling)
         remarks += [f"{part}: {note}" for note in notes]
     test = splits.get("test")
     if test and test.pairs is None:
         remarks.append("test: without a pairs.csv nothing can be scored.")
+    return _dataset([root], splits.get("train"), test, tuple(remarks))
+
+
+def _dataset(folders: Sequence[str], train: Split | None, test: Split | None, notes: tuple[str, ...]) -> Dataset:
+    cut = any(parse_view(path) for split in (train, test) if split for path in split.references.paths[:1])
     tests = (test,) if test and test.pairs is not None else ()
-    return Dataset(_name([root]), splits.get("train"), tests, notes=tuple(remarks))
+    return Dataset(_name(folders), train, tests, "map" if cut else "folders", notes=notes)
 
 
 def _contents(folder: str) -> tuple[str | None, list[str], str | None, str | None]:
@@ -98,6 +122,7 @@ def _read_split(
     pairs: str | None,
     positions: str | None,
     faults: list[str] | None,
+    tiling: TilingOptions,
 ) -> tuple[Split, tuple[str, ...]]:
     if pairs and not (query_folder and reference_folders):
         absent = "references" if query_folder else "queries"
@@ -108,52 +133,115 @@ def _read_split(
                 f"One of {query_folder} and {folder} lies inside the other, so some images would be both query "
                 "and reference. Put the two views in separate folders."
             )
-    queries, notes = _collect([query_folder] if query_folder else [], "--queries")
-    references, more = _collect(reference_folders, "--references")
+    queries, notes = _collect({query_folder: list_names(query_folder)} if query_folder else {}, "--queries")
+    references, more = _collect_references(reference_folders, tiling, paired=bool(pairs))
     notes += more
     if positions:
         with _noting(faults):
             of_queries, of_references = read_positions(positions, queries, references)
-            queries, references = replace(queries, positions=of_queries), replace(references, positions=of_references)
+            queries = replace(queries, positions=of_queries)
+            if of_references is not None:
+                references = replace(references, positions=of_references, tiles=None)
         for view in (queries, references):
             if view.positions is not None and len(ids := np.flatnonzero(np.isnan(view.positions[:, 0]))):
                 notes.append(f"No position for {count(len(ids), 'image')}: {some(view.take(ids).names)}")
-    truth = None
+    split = Split(name, queries, references)
     if pairs:
         with _noting(faults):
-            truth = read_pairs(pairs, queries, references)
-    if truth is not None and len(ids := np.setdiff1d(np.arange(len(queries)), truth[:, 0])):
+            split = replace(split, pairs=read_pairs(pairs, queries, references))
+    elif positions and queries.positions is not None and references.tiles is not None:
+        with _noting(faults):
+            split, more = _with_footprints(split, references.tiles, positions)
+            notes += more
+    if split.pairs is not None and len(ids := np.setdiff1d(np.arange(len(queries)), split.pairs[:, 0])):
         notes.append(f"No pair for {count(len(ids), 'query', 'queries')}: {some(queries.take(ids).names)}")
-    return Split(name, queries, references, truth), tuple(notes)
+    return split, tuple(notes)
 
 
-def _collect(folders: Sequence[str], option: str) -> tuple[Collection, list[str]]:
-    """The images of all `folders`. Where two folders use one name, every name starts with its folder."""
+def _with_footprints(split: Split, tiles: Tiles, positions: str) -> tuple[Split, list[str]]:
+    heading_deg, width_m = read_cameras(positions, split.queries, split.references)
+    side_m = float(tiles.side_m.min())
+    footprints = photo_footprints(split.queries, heading_deg, width_m, side_m)
+    overlaps = overlaps_of(footprints, tiles)
+    if not len(overlaps.pairs):
+        raise InputError(
+            f"No photo in {positions} overlaps a tile. Check that the photos lie on the map, that lat and lon are "
+            f"not swapped, and that width_m is near the side of some tiles (from {side_m:g} m; --tile-m)."
+        )
+    guessed = int((np.isnan(width_m) & np.isfinite(footprints).all((1, 2))).sum())
+    notes = [f"No width_m for {count(guessed, 'photo')}: taken to cover {side_m:g} x {side_m:g} m."] if guessed else []
+    return overlap_split(
+        split.name, replace(split.queries, footprints=footprints), split.references, overlaps, "map"
+    ), notes
+
+
+def _collect_references(folders: Sequence[str], tiling: TilingOptions, paired: bool) -> tuple[Collection, list[str]]:
+    """The tiles of the maps in `folders`, or else their images. Images that a table of pairs may name stay whole."""
+    listings = {folder: list_names(folder) for folder in folders}
+    files = [folder for folder in folders if not listings[folder] and not storage.is_folder(folder)]
+    files = [file for file in files if storage.exists(file)]
+    if not (files or tiling or any(_MAP_SIGNS.search(name) for names in listings.values() for name in names)):
+        return _collect(listings, "--references")
+    from cvgl_ray.data import maps  # GDAL is slow to import
+
+    options = maps.Tiling(**tiling)
+    found, names, faults = (
+        {file: maps.placed_map(file) for file in files},
+        {f: posixpath.basename(f) for f in files},
+        {},
+    )
+    for folder, listing in listings.items():
+        inside, reasons = maps.find_maps(folder, listing)
+        found |= {source.path: source for source in inside.values()}
+        names |= {source.path: name or posixpath.basename(folder) for name, source in inside.items()}
+        faults |= {storage.join(folder, name): reason for name, reason in reasons.items()}
+    if not found and (tiling or (faults and not any(map(is_image, itertools.chain(*listings.values()))))):
+        why = next(iter(faults.values()), f"{some(folders)} holds no georeferenced map to cut into tiles.")
+        raise InputError(why + (" For plain images leave out --tile-m, --levels and --overlap." if tiling else ""))
+    if not (files or tiling) and (paired or all(map(maps.is_crop, found.values()))):
+        images, notes = _collect(listings, "--references")
+        return maps.place_crops(images, found) if found.keys() & set(images.paths) else images, notes
+
+    if without := [at for at in folders if not any(f"{path}/".startswith(f"{at}/") for path in found)]:
+        raise InputError(f"There is no map at {without[0]}. --references takes maps or plain images, not both.")
+    tiles, notes = maps.cut_maps({name: found[path] for path, name in _distinct(names, folders).items()}, options)
+    used = {file for source in found.values() for file in source.raster.files}
+    pyramids = tuple(f"{path}/" for path in found if path not in used)
+    listed = (storage.join(folder, name) for folder, listing in listings.items() for name in listing)
+    others = [path for path in listed if (is_image(path) or path in faults) and path not in used]
+    if others := [faults.get(path, path) for path in others if not path.startswith(pyramids)]:
+        notes.append(f"Passed over {count(len(others), 'file')} beside the maps: {some(others, 5, '; ')}")
+    return tiles, notes
+
+
+def _collect(listings: Mapping[str, list[str]], option: str) -> tuple[Collection, list[str]]:
+    """The images among the files of each folder."""
     images: dict[str, str] = {}
     notes = []
-    for folder in folders:
-        files = list_names(folder)
+    for folder, files in listings.items():
         names = [name for name in files if is_image(name)]
         if not names:
             raise _no_images(folder, option, files)
         if others := [name for name in files if name.lower().endswith(_OTHER_PICTURES)]:
             notes.append(f"Passed over {count(len(others), 'picture')} in a format that is not read: {some(others)}")
         images = {storage.join(folder, name): name for name in names} | images
-    paths = sorted(images, key=lambda path: (images[path], path))
-    names = [images[path] for path in paths]
-    if len(set(names)) < len(names):
-        paths.sort()
-        above = _common_folder([posixpath.dirname(folder) for folder in folders])
-        names = [path.removeprefix(f"{above}/") for path in paths]
-    return Collection(paths, names), notes
+    images = _distinct(images, list(listings))
+    return Collection(list(images), list(images.values())), notes
+
+
+def _distinct(names: Mapping[str, str], folders: Sequence[str]) -> dict[str, str]:
+    """Names by path, sorted. Where two folders use one name, every name starts with its folder."""
+    if len(set(names.values())) == len(names):
+        return dict(sorted(names.items(), key=lambda item: item[1]))
+    above = _common_folder([posixpath.dirname(folder) for folder in folders])
+    return {path: path.removeprefix(f"{above}/") for path in sorted(names)}
 
 
 def _no_images(folder: str, option: str, files: list[str]) -> InputError:
     if not storage.exists(folder):
         return InputError(f"There is no folder {folder} ({option}).")
     if not storage.is_folder(folder):
-        advice = " Maps are not read yet: cut the map into tiles." if option == "--references" else ""
-        return InputError(f"{option} takes a folder of images, and {folder} is a single file.{advice}")
+        return InputError(f"{option} takes a folder of images, and {folder} is a single file.")
     held = f"only {some(files, 3)}" if files else "nothing"
     return InputError(f"{folder} has no JPEG, PNG, TIFF, WebP or BMP images; it holds {held}.")
 
@@ -172,6 +260,6 @@ def _name(folders: Sequence[str]) -> str:
     """`/data/site/queries` and `/data/site/references` give `site`; `/a/photos` and `/b/tiles` give `photos-tiles`."""
     words = []
     for folder in folders[:2]:
-        parent, last = posixpath.split(folder)
+        parent, last = posixpath.split(_MAP_SUFFIX.sub("", folder))
         words.append(posixpath.basename(parent) if last.casefold() in ("queries", "references") else last)
     return re.sub(r"[\W_]+", "-", "-".join(dict.fromkeys(words)).lower())[:48].strip("-") or "images"

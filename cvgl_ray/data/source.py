@@ -11,7 +11,7 @@ from cvgl_ray import storage
 from cvgl_ray.data.benchmarks import BENCHMARKS
 from cvgl_ray.data.benchmarks.download import Benchmark, Download
 from cvgl_ray.data.dataset import Dataset
-from cvgl_ray.data.folders import is_root, read_folders, read_root
+from cvgl_ray.data.folders import TilingOptions, is_root, read_folders, read_root
 from cvgl_ray.data.wording import some
 from cvgl_ray.errors import InputError
 
@@ -66,13 +66,18 @@ class Source:
         return (given,) if isinstance(given, str | os.PathLike) else tuple(given or ())
 
     @property
+    def tiling(self) -> TilingOptions:
+        """The options for cutting maps that were given."""
+        return {name: value for name in ("tile_m", "levels", "overlap") if (value := getattr(self, name)) is not None}
+
+    @property
     def given(self) -> bool:
         """Whether the user named any data at all."""
         return self != Source()
 
 
 def read(source: Source, *, table_faults: list[str] | None = None) -> Dataset:
-    """List the images and read the tables. No image is opened.
+    """List the images, read the tables, and lay tiles over the maps. No photo is decoded.
 
     With `table_faults`, every fault in a `pairs.csv` or `positions.csv` is added to it and that table left unused.
     """
@@ -91,8 +96,8 @@ def read(source: Source, *, table_faults: list[str] | None = None) -> Dataset:
         raise InputError(f"{start}. Give --data ROOT, or --queries DIR and --references DIR.")
     try:
         if data:
-            return _read_data(data, split, table_faults)
-        return read_folders(queries, references, pairs, positions, table_faults)
+            return _read_data(data, split, table_faults, source.tiling)
+        return read_folders(queries, references, pairs, positions, table_faults, source.tiling)
     except OSError as error:  # no such bucket, no credentials, no permission
         raise InputError(f"Cannot read {data or queries or references[0]}: {error}") from None
 
@@ -111,7 +116,7 @@ def resolve(location: Location | None, option: str) -> str | None:
     return storage.absolute(text)
 
 
-def _read_data(root: str, split: str | None, table_faults: list[str] | None) -> Dataset:
+def _read_data(root: str, split: str | None, table_faults: list[str] | None, tiling: TilingOptions) -> Dataset:
     if not storage.is_folder(root):
         if storage.exists(root):
             raise InputError(f"--data takes a folder, and {root} is a file. If it is an archive, unpack it first.")
@@ -121,7 +126,9 @@ def _read_data(root: str, split: str | None, table_faults: list[str] | None) -> 
     if split is not None and split not in splits:
         advice = f"Choose one of: {', '.join(splits)}." if splits else "Leave out --split."
         raise InputError(f"{download.root} is {title}, which has no split '{split}' to choose. {advice}")
-    return benchmark.read(download, split) if benchmark else read_root(download.root, table_faults)
+    if benchmark and tiling:
+        raise InputError(f"{title} has its own references. Leave out --tile-m, --levels and --overlap.")
+    return benchmark.read(download, split) if benchmark else read_root(download.root, table_faults, tiling)
 
 
 def _recognise(root: str) -> tuple[Download, Benchmark | None]:

@@ -16,6 +16,7 @@ import pyarrow as pa
 from cvgl_ray import storage
 from cvgl_ray.data.dataset import Collection, Split
 from cvgl_ray.data.decode import find_fault
+from cvgl_ray.data.views import View, parse_view
 from cvgl_ray.data.wording import count, some
 from cvgl_ray.errors import InputError
 
@@ -28,7 +29,7 @@ _BATCH = 20_000  # an interrupted survey keeps the batches it finished
 @dataclass(frozen=True)
 class Survey:
     digests: list[str]
-    """A hash of each file's bytes, 32 hex digits. Empty for a file that could not be opened."""
+    """A hash of each file's bytes, or of a view and its map, 32 hex digits. Empty if it could not be opened."""
     broken: dict[int, str]
     """Image id -> why it cannot be read."""
 
@@ -48,16 +49,39 @@ class _Result(NamedTuple):
 
 def survey(collection: Collection) -> Survey:
     """Hash and test-decode every image. Files whose path, size and time are as last time are not read again."""
-    if not len(collection):
-        return Survey([], {})
-    files = storage.describe(collection.paths)
+    views = [parse_view(path) for path in collection.paths]
+    of_files = iter(_survey_files([path for path, view in zip(collection.paths, views, strict=True) if not view]))
+    of_maps = {file: _examine_map(file) for file in {view.file for view in views if view}}
+    results = [_of_view(view, of_maps[view.file]) if view else next(of_files) for view in views]
+    return Survey(
+        [result.digest for result in results], {i: result.fault for i, result in enumerate(results) if result.fault}
+    )
+
+
+def _examine_map(path: str) -> _Result:
+    from cvgl_ray.data.render import map_digest  # only maps need GDAL
+
+    try:
+        return _Result(map_digest(path), None)
+    except (InputError, OSError) as error:
+        return _Result("", str(error))
+
+
+def _of_view(view: View, of_map: _Result) -> _Result:
+    return of_map if of_map.fault else _Result(_digest(f"{of_map.digest},{view.kind},{view.numbers}".encode()), None)
+
+
+def _survey_files(paths: list[str]) -> list[_Result]:
+    if not paths:
+        return []
+    files = storage.describe(paths)
     # Collections in one folder, such as a benchmark's splits, share a memo.
-    folder = posixpath.commonpath({posixpath.dirname(path).lstrip("/") for path in collection.paths})
+    folder = posixpath.commonpath({posixpath.dirname(path).lstrip("/") for path in paths})
     memo = str(storage.cache_home() / _MEMO_FOLDER / f"{_digest(folder.encode())}.parquet")
     current = {file.name: file for file in files}
     known = {file: result for file, result in _load(memo).items() if current.get(file.name, file) == file}
     unread = [file for file in current.values() if file not in known]
-    pool = ThreadPoolExecutor(32 if storage.is_s3(collection.paths[0]) else min(32, (os.cpu_count() or 1) + 2))
+    pool = ThreadPoolExecutor(32 if storage.is_s3(paths[0]) else min(32, (os.cpu_count() or 1) + 2))
     try:
         for start in range(0, len(unread), _BATCH):
             batch = unread[start : start + _BATCH]
@@ -65,10 +89,7 @@ def survey(collection: Collection) -> Survey:
             _save(memo, known)
     finally:
         pool.shutdown(cancel_futures=True)
-    results = [known[file] for file in files]
-    return Survey(
-        [result.digest for result in results], {i: result.fault for i, result in enumerate(results) if result.fault}
-    )
+    return [known[file] for file in files]
 
 
 def too_many_broken(broken: int, total: int) -> bool:

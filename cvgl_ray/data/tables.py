@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import difflib
 import io
@@ -29,6 +30,9 @@ _SYNONYMS = {
     "longitude": "lon",
     "long": "lon",
     "lng": "lon",
+    "headingdeg": "heading",
+    "yawdeg": "heading",
+    "yaw": "heading",
 }
 
 _UNKNOWN = {"", "nan", "na", "n/a", "#n/a", "null", "none"}
@@ -93,9 +97,34 @@ def read_positions(
     return of_queries, of_references
 
 
-def _for_each_row(path: str, columns: tuple[str, ...], add: Callable[..., None]) -> None:
+def read_cameras(path: str, queries: Collection, references: Collection) -> tuple[np.ndarray, np.ndarray]:
+    """Each query's `heading_deg` and `width_m`, from those optional columns of the positions. NaN where not given."""
+    views = _Names("query", queries), _Names("reference", references)
+    cameras = np.full((len(queries), 2), np.nan)
+
+    def add(where: str, name: str, lat: str, lon: str, heading: str, width: str) -> None:
+        view, image = _locate(where, name, *views)
+        if view == 0:
+            cameras[image] = _number(where, heading, "heading_deg", -360, 360), _number(where, width, "width_m", 1, 1e5)
+
+    _for_each_row(path, ("file", "lat", "lon"), add, optional=("heading", "widthm"))
+    return cameras[:, 0], cameras[:, 1]
+
+
+def _number(where: str, text: str, what: str, low: float, high: float) -> float:
+    if text.casefold() in _UNKNOWN:
+        return np.nan
+    with contextlib.suppress(ValueError):
+        if low <= (value := float(text.replace(",", ".").replace("\u2212", "-").rstrip("°m "))) <= high:
+            return value
+    raise InputError(f"{where}: {text!r} is not a {what}. Give a number from {low:g} to {high:g}, or leave it empty.")
+
+
+def _for_each_row(
+    path: str, columns: tuple[str, ...], add: Callable[..., None], optional: tuple[str, ...] = ()
+) -> None:
     faults = []
-    for where, row in _rows(path, columns):
+    for where, row in read_rows(path, columns, optional):
         try:
             add(where, *row)
         except InputError as fault:
@@ -106,11 +135,11 @@ def _for_each_row(path: str, columns: tuple[str, ...], add: Callable[..., None])
         raise error
 
 
-def _rows(path: str, columns: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
-    """Where each row below the header is, and its cells in the order of `columns`."""
+def read_rows(path: str, columns: tuple[str, ...], optional: tuple[str, ...] = ()) -> Iterator[tuple[str, list[str]]]:
+    """Where each row below the header is, and its cells in the order of `columns`, then of `optional`."""
     text = read_text(path)
     delimiter, header_line, header = _find_header(path, text, columns)
-    wanted = [header.index(column) for column in columns]
+    wanted = [header.index(column) if column in header else len(header) for column in columns + optional]
     empty = True
     for line, cells in _parse(path, text, delimiter):
         where = f"{path}, line {line}"
@@ -122,7 +151,7 @@ def _rows(path: str, columns: tuple[str, ...]) -> Iterator[tuple[str, list[str]]
                 f"Put quotes round values that contain {delimiter!r}."
             )
         row = [cells[i] if i < len(cells) else "" for i in wanted]
-        if any(row) and tuple(map(_column, row)) != columns:  # joined tables repeat their header
+        if any(row) and tuple(map(_column, row[: len(columns)])) != columns:  # joined tables repeat their header
             empty = False
             yield where, row
     if empty:

@@ -6,6 +6,7 @@ import enum
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -84,18 +85,17 @@ class Tiles:
         """The ids of one tile's neighbours, parents or children."""
         return np.flatnonzero(self.relation(np.array(tile), np.arange(len(self))) == relation)
 
-    def near(self, positions: np.ndarray, radius_m: np.ndarray | float) -> np.ndarray:
-        """(P, 2) sorted rows of position id and tile id, among them every tile that reaches within the radius."""
-        from scipy.spatial import KDTree  # slow to import
+    def near(self, points_m: np.ndarray, radius_m: np.ndarray | float) -> np.ndarray:
+        """(P, 2) sorted rows of point id and tile id, among them every tile that reaches within a point's radius.
 
-        points, found = cartesian_m(positions, self.planar), [np.empty((0, 2), np.int64)]
-        for level in np.unique(self.level) if len(points) else ():
-            ids = np.flatnonzero(self.level == level)
-            reach_m = radius_m + np.linalg.norm(self._halves_m[ids], axis=1).max()
-            lists = KDTree(cartesian_m(self.centres[ids], self.planar)).query_ball_point(points, reach_m)
-            owners = np.repeat(np.arange(len(points)), [len(tiles) for tiles in lists])
-            found.append(np.stack([owners, ids[np.concatenate(lists).astype(np.int64)]], axis=1))
-        return np.unique(np.concatenate(found), axis=0)
+        The points are as `cartesian_m` gives them.
+        """
+        keys = [np.empty(0, np.int64)]
+        for ids, tree, reach_m in self._trees if len(points_m) else ():
+            lists = tree.query_ball_point(points_m, radius_m + reach_m)
+            owners = np.repeat(np.arange(len(points_m)), [len(tiles) for tiles in lists])
+            keys.append(owners * len(self) + ids[np.concatenate(lists).astype(np.int64)])
+        return np.stack(np.divmod(np.sort(np.concatenate(keys)), max(len(self), 1)), axis=1)
 
     def to_columns(self) -> dict[str, pa.Array]:
         """Arrow columns named as in `COLUMNS`. A row of corners is eight numbers."""
@@ -115,6 +115,16 @@ class Tiles:
             map_id.to_numpy(),
             planar,
         )
+
+    @functools.cached_property
+    def _trees(self) -> list[tuple[np.ndarray, Any, float]]:
+        """For each level: its ids, a k-d tree of their centres, and how far a corner lies from its centre."""
+        from scipy.spatial import KDTree  # slow to import
+
+        centres_m = cartesian_m(self.centres, self.planar)
+        reach_m = np.linalg.norm(cartesian_m(self.corners, self.planar) - centres_m[:, None], axis=-1).max(1)
+        levels = (np.flatnonzero(self.level == level) for level in np.unique(self.level))
+        return [(ids, KDTree(centres_m[ids]), reach_m[ids].max()) for ids in levels]
 
     @functools.cached_property
     def _halves_m(self) -> np.ndarray:

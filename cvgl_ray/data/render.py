@@ -1,0 +1,45 @@
+"""The pixels of a tile or a simulated view, from its map."""
+
+from __future__ import annotations
+
+import cv2
+import numpy as np
+
+from cvgl_ray.data.conditions import photograph
+from cvgl_ray.data.views import View
+from cvgl_ray.geo.distance import from_local_m
+from cvgl_ray.geo.maps import UNIT_SQUARE, Map, edges, open_map
+from cvgl_ray.geo.scan import scan
+from cvgl_ray.geo.tiles import CORNERS
+
+_VERSION = 1  # renumber when a path renders differently: cached pixels are found by digest
+
+
+def render(view: View, size: tuple[int, int]) -> np.ndarray:
+    """(H, W, 3) uint8, black where the map has no data."""
+    source = open_map(view.file)
+    image = cv2.cvtColor(source.render(_corners_px(source, view), size), cv2.COLOR_RGBA2RGB)
+    if view.kind != "drone":
+        return image
+    seed, change = view.values[8:]
+    return photograph(image, int(seed), change)
+
+
+def natural_size(view: View) -> tuple[int, int]:
+    """The height and width at which the view has the map's resolution."""
+    source = open_map(view.file)
+    width, height = (view.values[2] / source.pixel_m,) * 2 if view.kind == "tile" else edges(_corners_px(source, view))
+    return max(1, round(height)), max(1, round(width))
+
+
+def map_digest(path: str) -> str:
+    return f"{scan(open_map(path)).digest}-{_VERSION}"
+
+
+def _corners_px(source: Map, view: View) -> np.ndarray:
+    values = np.array(view.values)
+    if view.kind == "pixels":
+        return values[:2] + UNIT_SQUARE * (values[2:] - values[:2])
+    if view.kind == "tile":
+        return source.to_pixels(from_local_m(CORNERS * values[2] / 2, values[:2]))
+    return source.to_pixels(values[:8].reshape(4, 2))

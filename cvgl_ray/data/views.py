@@ -1,0 +1,34 @@
+"""Paths of images that have no file. Each names a map and what to render from it: `map.tif#view=tile,46.3,7.9,100`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+Kind = Literal["tile", "pixels", "drone"]
+
+_PATH = re.compile(r"(.*)#view=(tile|pixels|drone),([-+\d.e,]+)", re.DOTALL)
+
+
+class View(NamedTuple):
+    file: str
+    kind: str
+    numbers: str
+    """`tile`: latitude, longitude, side in metres. `pixels`: left, top, right, bottom in the map's pixels.
+    `drone`: latitude and longitude of four corners, the seed of its appearance, and how much that is changed."""
+
+    @property
+    def values(self) -> list[float]:
+        return [float(number) for number in self.numbers.split(",")]
+
+
+def view_path(file: str, kind: Kind, values: Iterable[float]) -> str:
+    """Eight decimals are a millimetre of latitude, and hide the last bits in which machines differ."""
+    return f"{file}#view={kind}," + ",".join(f"{value:.8f}".rstrip("0").rstrip(".") for value in values)
+
+
+def parse_view(path: str) -> View | None:
+    """None for the path of an image file."""
+    match = _PATH.fullmatch(path) if "#view=" in path else None
+    return View(*match.groups()) if match else None

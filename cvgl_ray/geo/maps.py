@@ -1,0 +1,163 @@
+"""A map of any format and CRS: positions to pixels and back, and any quadrilateral of ground as an image.
+
+Pixel coordinates are x and y from the top left corner, so the first pixel's centre is (0.5, 0.5).
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from pathlib import Path
+
+import cv2
+import numpy as np
+from pyproj import CRS, Transformer
+from pyproj.exceptions import ProjError
+from rasterio import Affine
+
+from cvgl_ray import storage
+from cvgl_ray.errors import InputError
+from cvgl_ray.geo.distance import to_local_m
+from cvgl_ray.geo.rasters import RasterFile
+from cvgl_ray.geo.tiles import CORNERS
+from cvgl_ray.geo.xyz import XyzFolder
+
+UNIT_SQUARE = (CORNERS * (1, -1) + 1) / 2
+"""An image's corners in units of its width and height."""
+
+
+def open_map(path: str) -> Map:
+    """The map in a file or an XYZ folder, local or on S3. It is kept open, and may be shared between threads."""
+    if storage.is_s3(path):
+        return _map(path, None)
+    try:
+        status = Path(path).stat()
+    except FileNotFoundError:
+        raise InputError(f"There is no map {path}") from None
+    return _map(path, (status.st_size, status.st_mtime_ns))
+
+
+class Map:
+    def __init__(self, path: str, version: object) -> None:
+        self.path = path
+        self.raster = XyzFolder(path) if storage.is_folder(path) else RasterFile(path, version)
+        self.size = np.array([self.raster.width, self.raster.height])
+
+    def to_positions(self, pixels: np.ndarray) -> np.ndarray:
+        """(..., 2) pixel coordinates to latitude and longitude."""
+        x, y = self._transform * (pixels[..., 0], pixels[..., 1])
+        lon, lat = self._projection.transform(x, y, direction="INVERSE")
+        return np.stack([lat, (np.asarray(lon) + 180) % 360 - 180], axis=-1)
+
+    def to_pixels(self, positions: np.ndarray) -> np.ndarray:
+        """(..., 2) latitude and longitude to pixel coordinates."""
+        x, y = self._projection.transform(positions[..., 1], positions[..., 0])
+        if self._middle_lon is not None:
+            x = (x - self._middle_lon + 180) % 360 - 180 + self._middle_lon
+        return np.stack(~self._transform * (x, y), axis=-1)
+
+    @functools.cached_property
+    def centre(self) -> np.ndarray:
+        centre = self.to_positions(self.size / 2)
+        if not np.isfinite(centre).all() or abs(centre[0]) > 90:
+            raise InputError(f"The coordinates of {self.path} lie outside the range of its CRS. Assign the right one.")
+        return centre
+
+    @functools.cached_property
+    def pixel_m(self) -> float:
+        """The side of a square of ground as large as the middle pixel."""
+        steps_m = to_local_m(self.to_positions(self.size / 2 + np.eye(2)), self.centre)
+        return float(np.sqrt(abs(np.linalg.det(steps_m))))
+
+    @property
+    def corners(self) -> np.ndarray:
+        """(4, 2) positions, clockwise from the first pixel as the file is stored."""
+        return self.to_positions(UNIT_SQUARE * self.size)
+
+    def render(self, corners_px: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+        """(H, W, 4) RGBA of the quadrilateral with these (4, 2) corners, in perspective and antialiased."""
+        out = np.array(size[::-1])
+        shrink = edges(corners_px) / out
+        level = int(np.clip(np.log2(shrink.min()) + 0.01, 0, np.log2(self.size.min())))
+        corners = corners_px / 2**level
+        start = np.maximum(np.floor(corners.min(0)).astype(int) - 2, 0)
+        stop = np.minimum(np.ceil(corners.max(0)).astype(int) + 2, self.size >> level)
+        if (stop <= start).any():
+            return np.zeros((*size, 4), np.uint8)
+        # Warping interpolates and does not average, so it is done at the source's scale and then reduced.
+        fine = out * np.clip(np.ceil(shrink / 2**level - 0.25), 1, 4).astype(int)
+        source_from_image = cv2.getPerspectiveTransform(
+            (UNIT_SQUARE * fine - 0.5).astype(np.float32), (corners - start - 0.5).astype(np.float32)
+        )
+        flags = cv2.WARP_INVERSE_MAP | (cv2.INTER_CUBIC if shrink.max() < 0.9 else cv2.INTER_LINEAR)
+        image = cv2.warpPerspective(self._window(level, start, stop), source_from_image, fine.tolist(), flags=flags)
+        return cv2.resize(image, out.tolist(), interpolation=cv2.INTER_AREA)
+
+    def _window(self, level: int, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
+        (left, top), (right, bottom), side = start.tolist(), stop.tolist(), self.raster.block_px
+        window = np.zeros((bottom - top, right - left, 4), np.uint8)
+        for y, x in itertools.product(range(top - top % side, bottom, side), range(left - left % side, right, side)):
+            if (block := _block(self, level, y // side, x // side)) is not None:
+                part = block[max(top - y, 0) : bottom - y, max(left - x, 0) : right - x]
+                window[max(y - top, 0) :, max(x - left, 0) :][: part.shape[0], : part.shape[1]] = part
+        return window
+
+    @functools.cached_property
+    def _transform(self) -> Affine:
+        transform = self.raster.transform
+        if transform is None or transform.is_degenerate:
+            raise InputError(
+                f"{self.path} is not georeferenced: it has no geotransform, and no world file lies beside it. "
+                "Export it as a GeoTIFF (gdalwarp does so from control points), or give a folder of plain images."
+            )
+        return transform
+
+    @functools.cached_property
+    def _crs(self) -> str:
+        transform = self._transform
+        if self.raster.crs:
+            return self.raster.crs
+        lon, lat = transform * (self.size / 2)
+        if abs(lon) <= 180 and abs(lat) <= 90 and abs(transform.determinant) < 1e-6:  # can only be degrees
+            return "EPSG:4326"
+        raise InputError(
+            f"{self.path} has coordinates but no CRS. Put a .prj file beside it, with WKT or `EPSG:32632`."
+        )
+
+    @functools.cached_property
+    def _projection(self) -> Transformer:
+        try:
+            return _from_wgs84(self._crs)
+        except ProjError:
+            raise InputError(f"The CRS of {self.path} is not one of the Earth that PROJ knows. Assign one.") from None
+
+    @functools.cached_property
+    def _middle_lon(self) -> float | None:
+        """Of a map in degrees, whose longitudes may run past 180."""
+        return (self._transform * (self.size / 2))[0] if CRS(self._crs).is_geographic else None
+
+
+def edges(corners: np.ndarray) -> np.ndarray:
+    """The mean width and height of a quadrilateral with (4, 2) corners."""
+    return np.linalg.norm(corners - corners[[1, 2, 3, 0]], axis=1).reshape(2, 2).mean(0)
+
+
+_map = functools.lru_cache(maxsize=4096)(Map)
+
+
+@functools.cache
+def _from_wgs84(crs: str) -> Transformer:
+    return Transformer.from_crs("EPSG:4326", crs, always_xy=True)
+
+
+@functools.lru_cache(maxsize=1024)  # 256 MB
+def _block(source: Map, level: int, row: int, column: int) -> np.ndarray | None:
+    if level == 0 or source.raster.reduces:
+        return source.raster.block(level, row, column)
+    quarters = [[_block(source, level - 1, 2 * row + i, 2 * column + j) for j in (0, 1)] for i in (0, 1)]
+    if all(quarter is None for pair in quarters for quarter in pair):
+        return None
+    side = source.raster.block_px
+    empty = np.zeros((side, side, 4), np.uint8)
+    whole = np.vstack([np.hstack([empty if quarter is None else quarter for quarter in pair]) for pair in quarters])
+    return cv2.resize(whole, (side, side), interpolation=cv2.INTER_AREA)
