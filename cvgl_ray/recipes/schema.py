@@ -74,8 +74,8 @@ class Recipe(Settings):
         refining = [stage.kind for stage in self.stages.values() if isinstance(stage, Refining)]
         if refining and (kinds[-len(refining) :] != refining or " ".join(refining) not in _REFINERS):
             raise ValueError(
-                f"the stages are {', '.join(kinds)}, but a recipe must end in rerank, calibrate, fuse, of which the last "
-                "two may be left out, or in k_reciprocal alone. Leave a stage out with NAME=null"
+                f"the stages are {', '.join(kinds)}, but a recipe must end in rerank, calibrate, fuse, of which the "
+                "last two may be left out, or in k_reciprocal alone. Leave a stage out with NAME=null"
             )
         return self
 

@@ -30,8 +30,8 @@ class RetrievalStage(ContrastiveStage):
             batches += exclusive_batches(pairs, related, settings.batches.size, rng, room)
             if len(batches[-1]) < 2:
                 raise InputError(
-                    f"{context.name} has {len(pairs):,} pairs with an IoU above min_iou={settings.min_iou:g}, and cannot "
-                    "find two that show different ground. It needs photos of more places, or smaller tiles."
+                    f"{context.name} has {len(pairs):,} pairs with an IoU above min_iou={settings.min_iou:g}, and "
+                    "no two of them show different ground. It needs photos of more places, or smaller tiles."
                 )
         self.ious = [ious[rows] for rows in batches]
         return Epoch(

@@ -1,0 +1,204 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+from cvgl_ray import neighbors, storage
+from cvgl_ray.data.example import generate
+from cvgl_ray.data.simulated import simulate
+from cvgl_ray.data.source import Source, read
+from cvgl_ray.errors import InputError
+from cvgl_ray.models.stored import find_model
+from cvgl_ray.recipes.choice import recipe_for
+from cvgl_ray.recipes.loading import load_recipe
+from cvgl_ray.report.page import render
+from cvgl_ray.runs import reuse
+from cvgl_ray.runs.job import Exam
+from cvgl_ray.runs.pipeline import run_job
+from cvgl_ray.runs.scoring import evaluate_model
+from cvgl_ray.runs.setup import publish_model
+from cvgl_ray.runs.worker import Worker
+from cvgl_ray.training.engine import Engine
+from cvgl_ray.training.settings import Speed
+from cvgl_ray.training.stages.retrieval import RetrievalStage
+from tests.miniatures import make_miniature
+from tests.runs.test_pipeline import Killed, killed_at, weights
+from tests.runs.tiny import open_job, run_here, tiny_recipe
+from tests.workers import run_workers
+
+STAGES = ["retrieval", "rerank", "calibrate", "fuse"]
+
+
+@pytest.fixture(scope="module")
+def town(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("town")
+    generate("drone", str(folder), places=8)
+    return simulate(Source(references=folder / "map.tif", tile_m=60, levels=2, overlap=0), train=22, tests={"same": 9})
+
+
+@pytest.fixture(scope="module")
+def unbroken(town, tmp_path_factory):
+    return run_here(tiny_recipe("uav"), town, tmp_path_factory.mktemp("run"))
+
+
+@pytest.fixture(autouse=True)
+def own_stage_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("CVGL_STORAGE", str(tmp_path / "storage"))
+
+
+def tensors(run, stage):
+    return safetensors.numpy.load(storage.read_bytes(f"{run.stage(stage)}/model.safetensors"))
+
+
+def offer(run):
+    reuse.offer(run, run.record()["keys"])
+
+
+def test_each_stage_adds_a_network_and_leaves_the_earlier_ones_alone(unbroken):
+    for before, after, part in zip(STAGES, STAGES[1:], ("matcher", "calibrator", "fusion"), strict=False):
+        old, new = tensors(unbroken, before), tensors(unbroken, after)
+        assert all(np.array_equal(new[name], old[name]) for name in old)
+        assert {name.split(".")[1] for name in new.keys() - old.keys()} == {part}
+    assert tensors(unbroken, "fuse")["refiner.fusion.weight_head.3.weight"].any()
+
+
+def test_run_and_evaluate_give_the_same_table_of_stages(town, unbroken):
+    scores = {stage: unbroken.scores()[stage]["metrics"] for stage in STAGES}
+    summary, _ = evaluate_model(Worker(), find_model(unbroken.path), Exam.of(town))
+    assert summary["steps"] == scores and summary["metrics"] == scores["fuse"]
+    moved = {name for name, value in scores["fuse"].items() if value != scores["calibrate"][name]}
+    assert moved == {f"{metric}@{k}" for metric in ("dis", "sdm") for k in (1, 3, 5)}
+    assert "calibrate" in render([unbroken])
+
+
+def test_tokens_from_the_engine_give_the_scored_positions(town, unbroken):
+    engine, (split, *images) = (
+        Worker().engine(find_model(unbroken.path), "float32", Speed(), 0),
+        Exam.of(town).splits[0],
+    )
+    (queries, query_tokens), (references, tokens) = map(engine.describe_shard, images, ("query", "reference"))
+    assert (tokens.shape, tokens.dtype) == ((len(references), 10, 11), torch.float16)
+    found = neighbors(queries, references, k=engine.refiner.shortlist)
+    refined = engine.refiner.refine(found.ids, found.scores, query_tokens, tokens, split.references.tiles)
+    scored = storage.read_table(unbroken.file("scores", "fuse.predictions.parquet"))["position"].to_pylist()
+    np.testing.assert_allclose(refined.positions[:, 0], scored, atol=1e-8, rtol=0)
+
+
+def test_later_stages_embed_once_and_train_on_photos_the_encoder_never_saw(town, tmp_path, monkeypatch):
+    job, calls, streamed = open_job(tiny_recipe("uav"), town, tmp_path / "run"), [], set()
+    encode, plan, queries = Engine.encode_shard, RetrievalStage.plan, job.material.queries
+
+    def noted(engine, images, view, ids=None, *rest, **options):
+        if engine.refiner:
+            calls.append(list(ids) if images is queries else view)
+        return encode(engine, images, view, ids, *rest, **options)
+
+    def planned(stage, epoch):
+        result = plan(stage, epoch)
+        streamed.update(np.concatenate(result.sources[0].batches))
+        return result
+
+    monkeypatch.setattr(Engine, "encode_shard", noted)
+    monkeypatch.setattr(RetrievalStage, "plan", planned)
+    run_job(Worker(), job)
+    assert calls[2:] == ["reference", "query", "reference"]  # the tiles to train with, then the test split
+    assert len(calls[0]) == 11 and streamed and not streamed & set(calls[0])
+
+
+def test_run_stopped_in_every_stage_ends_as_an_unbroken_one(town, unbroken, tmp_path):
+    for stage in STAGES:
+        with pytest.raises(Killed):
+            run_here(tiny_recipe("uav"), town, tmp_path / "run", killed_at(stage, 0.7))
+        assert list(tmp_path.glob(f"run/stages/{stage}/checkpoints/*"))
+    assert weights(run_here(tiny_recipe("uav"), town, tmp_path / "run")) == weights(unbroken)
+
+
+def test_two_workers_match_one(town, unbroken, tmp_path):
+    job = open_job(tiny_recipe("uav", "speed.micro_batch=2"), town, tmp_path / "two")
+    run_workers(2, _work, job)
+    publish_model(job)
+    for stage in STAGES:
+        losses = [[row["loss"] for row in run.history(stage)] for run in (unbroken, job.run)]
+        assert losses[1] == pytest.approx(losses[0], rel=2e-3), stage
+        assert job.run.scores()[stage]["metrics"] == pytest.approx(unbroken.scores()[stage]["metrics"], rel=2e-3)
+
+
+def _work(job):
+    run_job(Worker(), job)
+
+
+@pytest.mark.parametrize(
+    ("keys", "reused"),
+    [
+        ("rerank.heads=[overlap] calibrate=null fuse=null", 1),
+        ("rerank.heads=[overlap,positive,prior] rerank.poses=null calibrate=null", 1),
+        ("rerank.shortlist=200 calibrate=null fuse=null", 1),
+        ("fuse.residual_m=0", 3),
+        ("fuse.weight_head=false", 3),
+        ("rerank.kind=k_reciprocal calibrate=null fuse=null", 1),
+    ],
+)
+def test_ablations_reuse_the_stages_before_them(keys, reused, town, unbroken, tmp_path):
+    offer(unbroken)
+    job = open_job(tiny_recipe("uav", *keys.split()), town, tmp_path / "run")
+    assert [stage for stage in STAGES if job.run.finished(stage)] == STAGES[:reused]
+    run_job(Worker(), job)
+    last = job.run.scores()[job.recipe.encoder_stages[-1]]
+    assert list(last["steps"]) == list(job.recipe.stages)
+    assert last["steps"]["retrieval"] == unbroken.scores()["retrieval"]["metrics"]
+    assert last["model"] != unbroken.scores()[job.recipe.encoder_stages[-1]]["model"]
+    if "k_reciprocal" in keys:
+        assert "k_reciprocal" in render([job.run])
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "split"),
+    [
+        ("uav-gta", "gta", None),
+        ("uav-gta-cross", "gta", "cross"),
+        ("uav-visloc", "visloc", None),
+        ("uav-small", "", ""),
+    ],
+)
+def test_recipe_is_chosen_for_its_data_and_runs_on_a_miniature(name, family, split, town, tmp_path):
+    dataset = read(Source(make_miniature(family, tmp_path / "data"), split)) if family else town
+    assert recipe_for("uav", dataset) == name
+    model = {"backbone": "test_vit" if family else "test_convnext", "pretrained": False}
+    keys = {f"model.{key}": value for key, value in model.items()} | {"retrieval.max_steps": 2, "retrieval.frozen": []}
+    keys |= {f"model.{view}_size": [48, 48] for view in ("query", "reference")} | {"rerank.shortlist": 6}
+    for stage in STAGES:
+        keys |= {f"{stage}.epochs": 1, f"{stage}.batches": {"size": 4, "min_steps": 2}}
+    run = run_here(load_recipe(name, keys), dataset, tmp_path / "run")
+    assert list(run.scores()["fuse"]["steps"]) == STAGES
+    assert np.isfinite([run.scores()["fuse"]["metrics"][key] for key in ("recall@1", "ap", "sdm@3", "dis@3")]).all()
+
+
+def test_references_that_are_no_tiles_are_scored_without_reranking(town, unbroken):
+    split = town.tests[0]
+    plain = dataclasses.replace(split, references=dataclasses.replace(split.references, tiles=None))
+    summary, _ = evaluate_model(Worker(), find_model(unbroken.path), Exam.of(dataclasses.replace(town, tests=(plain,))))
+    assert summary["metrics"] == unbroken.scores()["retrieval"]["metrics"] and "Not reranked" in summary["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("rerank=null", "must end in rerank"),
+        ("rerank.kind=k_reciprocal", "k_reciprocal alone"),
+        ("rerank.heads=[prior]", "must list overlap"),
+        ("rerank.matches=11", "larger than tokens"),
+        ("rerank.augment.mirror=0.5", "cannot warp or mirror"),
+        ("retrieval.min_iou=0.99", "no two of them"),
+    ],
+)
+def test_recipe_that_cannot_work_is_refused(key, message, town, tmp_path):
+    with pytest.raises(InputError, match=message):
+        run_here(tiny_recipe("uav", key), town, tmp_path / "run")
+
+
+def test_photos_without_positions_are_refused(town, tmp_path):
+    blind = dataclasses.replace(town, train=dataclasses.replace(town.train, overlaps=None))
+    with pytest.raises(InputError, match="--positions"):
+        open_job(tiny_recipe("uav"), blind, tmp_path / "run")
