@@ -9,14 +9,35 @@ if TYPE_CHECKING:
     from cvgl_ray.api import evaluate, train, write_report
     from cvgl_ray.errors import InputError, TrainingError
     from cvgl_ray.evaluation.metrics import retrieval_metrics
+    from cvgl_ray.index.locator import Locator
+    from cvgl_ray.index.stored import Index
+    from cvgl_ray.index_api import build_index, import_model, locate
     from cvgl_ray.search.exact import neighbors
 
-__all__ = ["InputError", "TrainingError", "evaluate", "neighbors", "retrieval_metrics", "train", "write_report"]
+__all__ = [
+    "Index",
+    "InputError",
+    "Locator",
+    "TrainingError",
+    "build_index",
+    "evaluate",
+    "import_model",
+    "locate",
+    "neighbors",
+    "retrieval_metrics",
+    "train",
+    "write_report",
+]
 
 _MODULES = {
+    "Index": "index.stored",
     "InputError": "errors",
+    "Locator": "index.locator",
     "TrainingError": "errors",
+    "build_index": "index_api",
     "evaluate": "api",
+    "import_model": "index_api",
+    "locate": "index_api",
     "neighbors": "search.exact",
     "retrieval_metrics": "evaluation.metrics",
     "train": "api",

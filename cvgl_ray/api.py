@@ -12,6 +12,8 @@ from cvgl_ray.data import example
 from cvgl_ray.data.dataset import Dataset
 from cvgl_ray.data.source import Location, Source, SourceOptions, read, resolve
 from cvgl_ray.errors import InputError
+from cvgl_ray.index.exam import exam_of, read_against
+from cvgl_ray.index.stored import Index, require_model
 from cvgl_ray.lease import lease
 from cvgl_ray.models.stored import RECORD, find_model
 from cvgl_ray.recipes.choice import METHODS, recipe_for
@@ -65,7 +67,7 @@ def train(
 ) -> Trained:
     """Train a recipe, or resume it. Without data, the generated example is used.
 
-    `recipe` is a built-in one's name, a YAML file, or `pplr` or `steam` for that method's recipe that suits the data.
+    `recipe` is a built-in one's name, a YAML file, or `pplr`, `steam` or `uav` for the method's recipe for the data.
     """
     source, folder = Source(**data), resolve(out, "--out")
     with Display(quiet=quiet) as display:
@@ -90,18 +92,27 @@ def train(
 
 
 def evaluate(
-    model: Location,
+    model: Location | None = None,
     *,
+    index: Location | None = None,
     out: Location | None = None,
     workers: int | None = None,
     quiet: bool = False,
     **data: Unpack[SourceOptions],
 ) -> Evaluated:
-    """Score a finished run, or a model folder, on a data set's test splits by that data set's own protocol."""
-    stored, path = find_model(resolve(model, "--model") or ""), resolve(out, "--out")
+    """Score a finished run, or a model folder, on a data set's test splits by that data set's own protocol.
+
+    With `index` in place of `model`, only the queries are embedded, and the gallery is all that the index holds.
+    """
+    if model is None and index is None:
+        raise InputError("Give what is to be scored: --model RUN or --index INDEX.")
+    opened, path = None if index is None else Index(index), resolve(out, "--out")
+    stored = opened.model if opened and model is None else find_model(resolve(model, "--model") or "")
+    if opened:
+        require_model(opened.folder, opened.manifest.model, stored)
     if path and (not path.endswith(".json") or storage.is_folder(path)):
         raise InputError(f"--out {path}: give the name of a .json file. The predictions go beside it.")
-    dataset = read(Source(**data))
+    dataset = read_against(opened, Source(**data)) if opened else read(Source(**data))
     if not dataset.tests:
         raise InputError(
             "There is nothing to score against. Give --pairs FILE.csv, or a benchmark with its test split."
@@ -109,16 +120,21 @@ def evaluate(
     with Display(quiet=quiet) as display:
         for note in dataset.notes:
             display.say(note)
-        exam = Exam.of(dataset)
+        exam = exam_of(opened, dataset) if opened else Exam.of(dataset)
         name = f"{dataset.name}-{formats.digest([stored.fingerprint, exam.key])[:6]}.json"
         path = path or storage.join(storage.home(), "evaluations", name)
 
+        from cvgl_ray.index.scoring import evaluate_index
         from cvgl_ray.runs.scoring import evaluate_model, write_scores
 
         split = exam.splits[0][0]
         title = f"Scoring {len(split.queries):,} queries against {len(split.references):,} references"
-        needs = [storage.join(stored.folder, RECORD), split.queries.paths[0], split.references.paths[0]]
-        work = functools.partial(evaluate_model, model=stored, exam=exam)
+        needs = [storage.join(stored.folder, RECORD), split.queries.paths[0]]
+        if opened:
+            work = functools.partial(evaluate_index, folder=opened.folder, manifest=opened.manifest, exam=exam)
+        else:
+            work = functools.partial(evaluate_model, model=stored, exam=exam)
+            needs.append(split.references.paths[0])
         summary, scores = _on_cluster(work, title, workers, needs, display)
         write_scores(path, summary, scores)
     return Evaluated(path, summary)
@@ -151,6 +167,12 @@ def _recipe_and_data(name: str, overrides: Overrides, source: Source, display: D
         street = any(isinstance(stage, Projection) for stage in recipe.stages.values())
         display.say(f"No data was given: using the generated {'street' if street else 'drone'} example")
         dataset = example.generate("street" if street else "drone")
+        if recipe.needs_footprints:
+            dataset = read(Source(references=dataset.tests[0].queries.paths[0].rsplit("/", 3)[0] + "/map.tif"))
+    if recipe.needs_footprints:
+        from cvgl_ray.data.simulated import with_simulated_views  # imports GDAL
+
+        dataset = with_simulated_views(dataset)
     return recipe, dataset
 
 
@@ -158,7 +180,8 @@ def _on_cluster(work: Callable[[Any], T], title: str, workers: int | None, needs
     if workers is not None and workers < 1:
         raise InputError(f"--workers {workers}: at least one is needed.")
     cluster.connect()
-    from cvgl_ray.runtime.workers import choose_team, run_on_workers  # only now, as Ray reads its settings on import
+    from cvgl_ray.runtime.team import choose_team  # only now, as Ray reads its settings on import
+    from cvgl_ray.runtime.workers import run_on_workers
 
     team = choose_team(workers)
     display.say(f"{title} with {team}")

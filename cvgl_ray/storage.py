@@ -106,6 +106,12 @@ def read_bytes(path: str) -> bytes:
         return stream.read()
 
 
+def open_file(path: str) -> pa.NativeFile:
+    """For reads at any offset. A local file is mapped into memory."""
+    filesystem, inner = _split(path)
+    return filesystem.open_input_file(inner) if is_s3(path) else pa.memory_map(path)
+
+
 def write_bytes(path: str, data: bytes | memoryview | pa.Buffer) -> None:
     if is_s3(path):  # an object appears only when its upload completes
         filesystem, inner = _split(path)

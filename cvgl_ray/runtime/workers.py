@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,37 +16,18 @@ import ray.train
 import torch
 from ray.train.torch import TorchTrainer
 
-from cvgl_ray import collectives, hardware, storage
+from cvgl_ray import collectives, hardware
 from cvgl_ray.data.feed import decode_on_threads
 from cvgl_ray.errors import CvglError, InputError, TrainingError
 from cvgl_ray.runs.worker import Worker
 from cvgl_ray.runtime.decoding import decode_on_cluster
+from cvgl_ray.runtime.team import Team, cpus_here, require_visible
 
 T = TypeVar("T")
 Progress = Callable[[str, str, float], None]
 
 _FEW_IMAGES = 256  # decoded by the worker itself, sooner than a Ray Data pass would start
 _INTERVAL_S = 0.25
-
-
-@dataclass(frozen=True)
-class Team:
-    workers: int
-    on_gpus: bool
-
-    def __str__(self) -> str:
-        return f"{self.workers} {'GPU' if self.on_gpus else 'CPU'} worker{'s' * (self.workers > 1)}"
-
-
-def choose_team(workers: int | None) -> Team:
-    """By default a worker for each GPU, or for each node if there are none."""
-    resources = ray.cluster_resources()
-    gpus = int(resources.get("GPU", 0))
-    most = gpus or int(resources.get("CPU", 0))
-    if not 1 <= (workers or 1) <= most:
-        raise InputError(f"--workers {workers or 1}: the cluster has {most} {'GPUs' if gpus else 'CPUs and no GPU'}.")
-    nodes = sum(node["Alive"] and node["Resources"].get("CPU", 0) >= 1 for node in ray.nodes())
-    return Team(workers or gpus or nodes, gpus > 0)
 
 
 def run_on_workers(work: Callable[[Worker], T], team: Team, needs: list[str], progress: Progress) -> T:
@@ -117,15 +96,8 @@ class _Poster:
 
 def _work(config: dict[str, Any]) -> Any:
     context, device = ray.train.get_context(), ray.train.torch.get_device()
-    for path in config["needs"]:
-        if not storage.exists(path):
-            raise InputError(
-                f"The node {ray.util.get_node_ip_address()} cannot see {path}. On a cluster, the data and the output "
-                "must be on S3 or on a file system that every node mounts at the same path."
-            )
-    node = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
-    cpus = min(int(node["Resources"].get("CPU", 1)), os.cpu_count() or 1)
-    torch.set_num_threads(max(1, cpus // context.get_local_world_size()))  # Ray starts a worker with one
+    require_visible(config["needs"])
+    torch.set_num_threads(max(1, cpus_here() // context.get_local_world_size()))  # Ray starts a worker with one
     hardware.keep_freed_memory()
     torch.backends.cudnn.benchmark = True
     tasks = max(1, int(ray.cluster_resources().get("CPU", 1)) // context.get_world_size())

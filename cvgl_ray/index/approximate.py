@@ -1,0 +1,151 @@
+"""Search of a large index: FAISS proposes candidates from 8-bit codes, and they are scored again exactly."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import faiss
+import numpy as np
+import pyarrow as pa
+
+from cvgl_ray import formats, randomness, storage
+from cvgl_ray.index.contents import Contents
+from cvgl_ray.index.manifest import FAISS, VECTORS, Approximation, Blob, Manifest, damage
+from cvgl_ray.search.exact import neighbors
+
+TARGET_RECALL = 0.997
+"""Aimed at on half of the test queries, so that the other half, which gives the recorded figure, stays over 0.99."""
+
+_K = 10
+_QUERIES = 500
+_QUERY_NOISE = 0.75  # of the references' own spread: a photo is not a copy of its reference
+_TIE = 1e-5
+_POINTS_PER_LIST = 40
+_RESCORED_BYTES = 2**22  # stays in a CPU's cache
+_MOST_PROBES = 2048  # FAISS's limit on a GPU
+
+
+class Approximate:
+    def __init__(self, contents: Contents, index: Any, probes: int) -> None:
+        self.contents, self.index, self.probes = contents, index, probes
+
+    @classmethod
+    def open(cls, contents: Contents, stored: Approximation) -> Approximate:
+        mapped = 0 if faiss.get_num_gpus() else faiss.IO_FLAG_MMAP_IFC
+        return cls(contents, _placed(_read(contents.folder, stored.file, mapped)), stored.probes)
+
+    def search(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """(Q, k) scores and ids, best first. Equal scores go to the lower id."""
+        ids = np.sort(self._candidates(queries, min(k + max(k, 10), len(self.contents))), axis=1)
+        scores = np.empty(ids.shape, np.float32)
+        step = max(1, _RESCORED_BYTES // (ids.shape[1] * queries[0].nbytes))
+        for start in range(0, len(ids), step):
+            some = slice(start, start + step)
+            scores[some] = np.einsum("qkd,qd->qk", self.contents.rows(VECTORS, ids[some]), queries[some])
+        order = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+        return np.take_along_axis(scores, order, 1), np.take_along_axis(ids, order, 1)
+
+    def _candidates(self, queries: np.ndarray, count: int) -> np.ndarray:
+        """Where the probed lists hold too few references, more lists are probed."""
+        ids, probes = np.full((len(queries), count), -1), self.probes
+        while (short := ids[:, -1] < 0).any():
+            ids[short] = self.index.search(queries[short], count, params=faiss.SearchParametersIVF(nprobe=probes))[1]
+            probes *= 2
+        return ids
+
+
+def approximate(folder: str, manifest: Manifest, earlier: Approximation | None) -> Approximation | None:
+    """Build, tune and store the FAISS layer. None if it cannot reach the target recall and still save time.
+
+    `earlier` holds the first of the shards. It is extended, unless the index has doubled since its lists were placed
+    or the new references fit them so badly that twice the probes do not keep the recall.
+    """
+    contents = Contents(folder, manifest.shards, manifest.planar)
+    lists = max(1, min(2 ** round(math.log2(2 * math.sqrt(len(contents)))), len(contents) // _POINTS_PER_LIST))
+    sample = _sample(contents, max(lists * _POINTS_PER_LIST, 4 * _QUERIES))
+    queries = _stand_in_queries(sample)
+    if earlier and len(contents) <= 2 * earlier.trained_on:
+        index = _placed(_read(folder, earlier.file, 0))
+        if extended := _fill(index, contents, queries, earlier.factory, earlier.trained_on, 2 * earlier.probes):
+            return extended
+    # Between unit vectors, distance ranks as the inner product does, and loses less to rounding when they crowd.
+    factory = f"IVF{lists},SQ8"
+    index = _placed(faiss.index_factory(contents.width, factory, faiss.METRIC_L2))
+    index.cp.min_points_per_centroid = 1  # or FAISS prints advice
+    index.train(sample)
+    del sample
+    return _fill(index, contents, queries, factory, len(contents), _MOST_PROBES)
+
+
+def _fill(
+    index: Any, contents: Contents, queries: np.ndarray, factory: str, trained_on: int, most_probes: int
+) -> Approximation | None:
+    """Add the references that `index` lacks, find the fewest probes that reach the target, and store it."""
+    best, seen = np.empty((len(queries), 0), np.float32), 0
+    for block in contents.vector_blocks():
+        seen += len(block)
+        if seen > index.ntotal:
+            index.add(block[index.ntotal - seen :])
+        best = np.sort(np.hstack([best, neighbors(queries, block, _K, 0).scores]), axis=1)[:, -_K:]
+
+    def recall(probes: int, rows: slice) -> float:
+        scores, _ = Approximate(contents, index, probes).search(queries[rows], best.shape[1])
+        return float(np.mean(scores >= best[rows, :1] - _TIE))
+
+    probes = 1
+    while recall(probes, slice(_QUERIES)) < TARGET_RECALL:
+        probes = math.ceil(probes * 1.4)
+        if probes > min(index.nlist // 2, most_probes, _MOST_PROBES):
+            return None
+    name = formats.digest([factory, trained_on, [shard.key for shard in contents.shards]])
+    file = _write(contents.folder, f"layers/{FAISS}/{name}.faiss", index)
+    return Approximation(file, factory, trained_on, probes, recall(probes, slice(_QUERIES, None)), _QUERIES)
+
+
+def _sample(contents: Contents, count: int) -> np.ndarray:
+    ids = np.sort(randomness.generator(0, "faiss sample").permutation(len(contents))[:count])
+    sample, start = np.empty((len(ids), contents.width), np.float32), 0
+    for block in contents.vector_blocks():
+        rows = slice(*np.searchsorted(ids, [start, start + len(block)]))
+        sample[rows] = block[ids[rows] - start]
+        start += len(block)
+    return sample
+
+
+def _stand_in_queries(sample: np.ndarray) -> np.ndarray:
+    """References moved by Gaussian noise that has the covariance of all references, since an index has no photos."""
+    generator = randomness.generator(0, "faiss queries")
+    basis = sample[generator.permutation(len(sample))[: 4 * _QUERIES]]
+    mixtures = generator.standard_normal((2 * _QUERIES, len(basis)), np.float32) / math.sqrt(len(basis))
+    queries = sample[generator.integers(len(sample), size=2 * _QUERIES)]
+    queries += _QUERY_NOISE * mixtures @ (basis - basis.mean(0))
+    return queries / np.linalg.norm(queries, axis=1, keepdims=True)
+
+
+def _placed(index: Any) -> Any:
+    return faiss.index_cpu_to_gpus_list(index, gpus=[0]) if faiss.get_num_gpus() else index
+
+
+def _write(folder: str, path: str, index: Any) -> Blob:
+    with tempfile.TemporaryDirectory() as scratch:  # serialising into memory would hold the codes twice more
+        file = str(Path(scratch, "index"))
+        faiss.write_index(faiss.index_gpu_to_cpu(index) if faiss.get_num_gpus() else index, file)
+        with pa.memory_map(file) as source:
+            storage.write_bytes(storage.join(folder, path), source.read_buffer())
+            return Blob(path, source.size())
+
+
+def _read(folder: str, blob: Blob, flags: int) -> Any:
+    path = storage.join(folder, blob.path)
+    try:
+        if storage.is_s3(path):
+            copy = storage.cache_home() / FAISS / formats.digest([path, blob.size])
+            if not copy.exists():
+                storage.write_bytes(str(copy), storage.read_bytes(path))
+            path = str(copy)
+        return faiss.read_index(path, flags)
+    except (FileNotFoundError, RuntimeError) as error:
+        raise damage(folder, blob.path) from error

@@ -1,0 +1,189 @@
+"""Making or extending an index: plan, have the shards embedded, and commit. It imports neither Ray nor torch."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol, TypeVar
+
+from cvgl_ray import formats, storage
+from cvgl_ray.data.dataset import Collection
+from cvgl_ray.data.survey import too_many_broken
+from cvgl_ray.data.wording import count, some
+from cvgl_ray.errors import InputError
+from cvgl_ray.index.manifest import (
+    MANIFEST,
+    MODEL,
+    PENDING,
+    REFERENCES,
+    STARTED,
+    Approximation,
+    Manifest,
+    Shard,
+    file_sizes,
+    read_manifest,
+)
+from cvgl_ray.index.plan import SHARD_ROWS, Plan, Task, plan
+from cvgl_ray.index.stored import require_model
+from cvgl_ray.lease import lease
+from cvgl_ray.models.stored import RECORD, WEIGHTS, StoredModel, find_model
+from cvgl_ray.runs.reuse import copy_files
+
+T = TypeVar("T")
+
+EXACT_UP_TO = 200_000
+"""An index of more references gets a FAISS layer."""
+
+
+class Crew(Protocol):
+    """Where the heavy work is done."""
+
+    def embed(self, folder: str, model: StoredModel, tasks: list[Task]) -> Iterator[Shard]:
+        """Write each task's shard, in any order."""
+
+    def run(self, work: Callable[[], T]) -> T: ...
+
+
+@dataclass(frozen=True)
+class Built:
+    path: str
+    count: int
+    """Of the references that the index now holds."""
+    embedded: int
+    """By this call."""
+    unreadable: dict[str, str]
+    """Path -> reason, of the given references that were left out."""
+    approximation: Approximation | None
+    """None if search is exact."""
+    embed_seconds: float
+    """From asking for workers to the last shard."""
+
+
+@dataclass(frozen=True)
+class Builder:
+    folder: str
+    crew: Crew
+    say: Callable[[str], None] = lambda message: None
+    progress: Callable[[str, str, float], None] = lambda task, activity, done: None
+    exact_up_to: int = EXACT_UP_TO
+    shard_rows: int = SHARD_ROWS
+
+    def build(self, references: Collection, model: StoredModel) -> Built:
+        with lease(self.folder):
+            earlier, sizes = self._earlier(references, model), file_sizes(self.folder)
+            committed = earlier.shards if earlier else []
+            todo = plan(self.folder, references, committed, sizes, model.architecture.reference_size, self.shard_rows)
+            self._report(todo, committed, sizes)
+            model = self._keep(model, trusted=earlier is not None)
+            started = time.perf_counter()
+            made, unreadable = self._embed(todo, model, len(references))
+            seconds = time.perf_counter() - started
+            shards = [made[part.key] if isinstance(part, Task) else part for part in todo.parts]
+            manifest = Manifest(model.fingerprint, references.planar, [shard for shard in shards if shard.rows])
+            manifest = replace(manifest, approximation=self._approximation(manifest, earlier, sizes))
+            if manifest != earlier:
+                manifest.commit(self.folder)
+            self._tidy(manifest, earlier)
+        embedded = sum(shard.rows for shard in made.values())
+        return Built(self.folder, manifest.count, embedded, unreadable, manifest.approximation, seconds)
+
+    def _file(self, name: str) -> str:
+        return storage.join(self.folder, name)
+
+    def _earlier(self, references: Collection, model: StoredModel) -> Manifest | None:
+        """The index that is there, if these references and this model may join it."""
+        if storage.exists(self._file(MANIFEST)):
+            manifest = read_manifest(self.folder)
+            require_model(self.folder, manifest.model, model)
+            if manifest.planar != references.planar:
+                raise InputError(
+                    f"Of {self.folder} and these references, one has positions as x and y and the other as latitude "
+                    "and longitude. Give another --out."
+                )
+            return manifest
+        if storage.exists(self._file(STARTED)):
+            require_model(self.folder, formats.read_record(self._file(STARTED), "build")["model"], model)
+        elif storage.list_visible(self.folder):
+            raise InputError(f"{self.folder} has files in it and is not an index. Give --out a new or empty folder.")
+        return None
+
+    def _report(self, todo: Plan, committed: list[Shard], sizes: dict[str, int]) -> None:
+        if damaged := sum(not shard.is_whole(sizes) for shard in committed):
+            self.say(f"Rebuilding {count(damaged, 'shard')} with a missing or truncated file")
+        if finished := sum(part.rows for part in todo.parts[len(committed) :] if isinstance(part, Shard)):
+            self.say(f"Resuming: {count(finished, 'reference')} were embedded before")
+
+    def _keep(self, model: StoredModel, trusted: bool) -> StoredModel:
+        """The index's own copy of the model. One that has served a whole build is `trusted` unless it is cut short."""
+        if not storage.exists(self._file(STARTED)):
+            formats.write_record(self._file(STARTED), "build", {"model": model.fingerprint})
+        for name in (WEIGHTS, RECORD):
+            theirs, ours = storage.describe(
+                [storage.join(folder, name) for folder in (model.folder, self._file(MODEL))]
+            )
+            if theirs.size < 0:
+                raise InputError(f"{theirs.name} is missing.")
+            if theirs.size != ours.size or not trusted:
+                copy_files(model.folder, self._file(MODEL), [name])
+        return find_model(self._file(MODEL))
+
+    def _embed(self, todo: Plan, model: StoredModel, given: int) -> tuple[dict[str, Shard], dict[str, str]]:
+        tasks, made, unreadable = todo.tasks, {}, dict(todo.unreadable)
+        _require_mostly_readable(unreadable, given)
+        for shard in self.crew.embed(self.folder, model, tasks) if tasks else ():
+            made[shard.key] = shard
+            unreadable |= shard.skipped
+            _require_mostly_readable(unreadable, given)
+            self.progress("index", "done" if len(made) == len(tasks) else "embedding", len(made) / len(tasks))
+        if unreadable:
+            self.say(f"Left out {count(len(unreadable), 'image')} that cannot be read: {_listed(unreadable, '; ')}")
+        return made, unreadable
+
+    def _approximation(
+        self, manifest: Manifest, earlier: Manifest | None, sizes: dict[str, int]
+    ) -> Approximation | None:
+        if manifest.count <= self.exact_up_to:
+            return None
+        keys, old = [shard.key for shard in manifest.shards], earlier.approximation if earlier else None
+        old_keys = [shard.key for shard in earlier.shards] if earlier else []
+        if old and (sizes.get(old.file.path) != old.file.size or keys[: len(old_keys)] != old_keys):
+            old = None
+        if old and keys == old_keys:
+            return old
+        self.say(f"Building a FAISS index of {manifest.count:,} references, and measuring its recall")
+        found = self.crew.run(functools.partial(_approximate, self.folder, manifest, old))
+        if found is None:
+            self.say("FAISS would miss too many neighbours among these descriptors, so search stays exact.")
+        return found
+
+    def _tidy(self, manifest: Manifest, earlier: Manifest | None) -> None:
+        """The last manifest's FAISS file stays until the next build, for those who opened the index before."""
+        kept = {blob.path for blob in manifest.blobs}
+        if earlier and earlier.approximation:
+            kept.add(earlier.approximation.file.path)
+        for name in file_sizes(self.folder):
+            if name.startswith((f"{REFERENCES}/", "layers/")) and name not in kept:
+                storage.remove(self._file(name))
+        storage.remove(self._file(PENDING))
+        storage.remove(self._file(STARTED))
+
+
+def _approximate(folder: str, manifest: Manifest, earlier: Approximation | None) -> Approximation | None:
+    from cvgl_ray.index.approximate import approximate  # FAISS is imported only where it is used
+
+    return approximate(folder, manifest, earlier)
+
+
+def _require_mostly_readable(unreadable: dict[str, str], given: int) -> None:
+    if too_many_broken(len(unreadable), given) or len(unreadable) == given:
+        raise InputError(
+            f"At least {len(unreadable):,} of the {given:,} references cannot be read, which is over 1%:\n  "
+            + _listed(unreadable, "\n  ")
+            + "\nReplace or remove them, and the same command goes on from here. `cvgl check` lists them all."
+        )
+
+
+def _listed(unreadable: dict[str, str], separator: str) -> str:
+    return some([f"{path}: {reason}" for path, reason in sorted(unreadable.items())], 5, separator)

@@ -1,0 +1,62 @@
+"""Pixels to what an index stores and searches."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from cvgl_ray.data.feed import Feed
+from cvgl_ray.data.images import Images
+from cvgl_ray.errors import InputError
+from cvgl_ray.geo.tiles import Tiles
+from cvgl_ray.index.images import Picture, attempt_each, read_picture
+from cvgl_ray.index.manifest import TOKENS, VECTORS, Shard
+from cvgl_ray.index.plan import Task
+from cvgl_ray.index.shards import write_shard
+from cvgl_ray.models.settings import View
+from cvgl_ray.models.stored import StoredModel
+from cvgl_ray.runs.worker import Worker
+from cvgl_ray.training.engine import Engine
+from cvgl_ray.training.settings import Speed
+
+
+def open_engine(worker: Worker, model: StoredModel, images: int) -> Engine:
+    """Without the image cache, as each image is read once."""
+    return worker.engine(model, model.precision, Speed(cache_gb=0), images)
+
+
+def describe(engine: Engine, pixels: Sequence[np.ndarray], view: View) -> dict[str, np.ndarray]:
+    """The layers of images that are decoded already: their descriptors, and their tokens if there is a refiner."""
+    engine.feed = Feed(engine.device, None, lambda paths, size: iter(pixels))
+    nameless = [""] * len(pixels)
+    descriptors, tokens = engine.describe_shard(Images(nameless, nameless), view)
+    if not descriptors.isfinite().all():
+        raise InputError("The model gives descriptors that hold NaN or infinity. Its weights are unusable.")
+    return {VECTORS: descriptors.cpu().numpy()} | ({} if tokens is None else {TOKENS: tokens.cpu().numpy()})
+
+
+class ShardWriter:
+    """Threads may share one: they read and write side by side, and take turns at the model."""
+
+    def __init__(self, folder: str, model: StoredModel, worker: Worker, threads: int, images: int) -> None:
+        self.folder, self.size, self.threads = folder, model.architecture.reference_size, threads
+        self.engine, self.turn = open_engine(worker, model, images), threading.Lock()
+
+    def write(self, task: Task) -> Shard:
+        """Each image is read and decoded once. One that fails is left out, and named in the shard's record."""
+        paths = task.references["path"].to_pylist()
+        found = attempt_each(read_picture, paths, self.size, self.threads)
+        skipped = {path: str(fault) for path, fault in zip(paths, found, strict=True) if isinstance(fault, InputError)}
+        pictures = [picture for picture in found if isinstance(picture, Picture)]
+        if not pictures:
+            return Shard(task.key, 0, "", "", {}, skipped)
+        with self.turn:
+            layers = describe(self.engine, [picture.pixels for picture in pictures], "reference")
+        if Tiles.COLUMNS[0] not in task.references.column_names:  # only tiles can be refined
+            layers.pop(TOKENS, None)
+        references = task.references.filter([isinstance(picture, Picture) for picture in found])
+        references = references.append_column("digest", pa.array([picture.digest for picture in pictures]))
+        return write_shard(self.folder, task.key, references, layers, task.skipped | skipped)

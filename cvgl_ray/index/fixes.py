@@ -1,0 +1,135 @@
+"""What `locate` says about a photo, and the files that it is written to."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import posixpath
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+from xml.etree import ElementTree
+
+from cvgl_ray import storage
+from cvgl_ray.errors import InputError
+from cvgl_ray.index.shards import axes
+
+Position = tuple[float, float]
+Row = dict[str, Any]
+
+
+class Match(NamedTuple):
+    reference: str
+    score: float
+    """The cosine between the two descriptors."""
+    position: Position | None
+    """Of the reference's centre."""
+
+
+@dataclass(frozen=True)
+class Fix:
+    file: str
+    status: Literal["fix", "no_fix", "error"]
+    lat: float | None = None
+    lon: float | None = None
+    """The ground under the image's centre. None unless there is a fix."""
+    x: float | None = None
+    y: float | None = None
+    """In their place, from a planar index."""
+    heading_deg: float | None = None
+    radius_m: float | None = None
+    """Retrieval measures neither of these two."""
+    confidence: float | None = None
+    """The reranker's estimate that `reference` is a match. None for a model without one."""
+    reason: str = ""
+    """Why there is no fix."""
+    matches: tuple[Match, ...] = ()
+    """The best references, best first."""
+
+    @property
+    def reference(self) -> str | None:
+        return self.matches[0].reference if self.matches else None
+
+
+def check_path(path: str, planar: bool) -> None:
+    suffix = _suffix(path)
+    if suffix not in _WRITERS or storage.is_folder(path):
+        raise InputError(f"--out {path}: give the name of a .csv, .geojson or .kml file.")
+    if planar and suffix != ".csv":
+        raise InputError(f"--out {path}: this index has x and y, and {suffix} needs latitude and longitude. Use .csv.")
+
+
+def write_fixes(path: str, fixes: Sequence[Fix], planar: bool) -> None:
+    check_path(path, planar)
+    depth = max((len(fix.matches) for fix in fixes), default=0)
+    text = _WRITERS[_suffix(path)]([_row(fix, planar, depth) for fix in fixes])
+    try:
+        storage.write_bytes(path, text.encode(errors="replace"))
+    except OSError as error:
+        raise InputError(f"Cannot write to {path}: {error}") from None
+
+
+def _suffix(path: str) -> str:
+    return posixpath.splitext(path)[1].lower()
+
+
+def _row(fix: Fix, planar: bool, depth: int) -> Row:
+    names = ("file", "status", *axes(planar), "heading_deg", "radius_m", "confidence", "reference", "reason")
+    row: Row = {name: getattr(fix, name) for name in names}
+    for rank in range(1, depth + 1):
+        reference, score, position = fix.matches[rank - 1] if rank <= len(fix.matches) else (None, None, None)
+        values = zip(
+            ("reference", "score", *axes(planar)), (reference, score, *(position or (None, None))), strict=True
+        )
+        row |= {f"{name}_{rank}": value for name, value in values}
+    # Eight decimals of a degree are a millimetre.
+    return {name: round(value, 8) if isinstance(value, float) else value for name, value in row.items()}
+
+
+def _csv(rows: list[Row]) -> str:
+    """Text that a spreadsheet would run as a formula starts with an apostrophe."""
+
+    def cell(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
+
+    text = io.StringIO()
+    csv.writer(text).writerows([*map(list, rows[:1]), *([cell(value) for value in row.values()] for row in rows)])
+    return text.getvalue()
+
+
+def _geojson(rows: list[Row]) -> str:
+    def feature(row: Row) -> Row:
+        point = {"type": "Point", "coordinates": [row["lon"], row["lat"]]} if row["status"] == "fix" else None
+        return {"type": "Feature", "geometry": point, "properties": row}
+
+    return json.dumps({"type": "FeatureCollection", "features": list(map(feature, rows))}, indent=1) + "\n"
+
+
+def _kml(rows: list[Row]) -> str:
+    """Nothing goes into a `description`, which viewers show as HTML."""
+
+    def add(parent: ElementTree.Element, tag: str, text: Any = "", **attributes: str) -> ElementTree.Element:
+        element = ElementTree.SubElement(parent, tag, attributes)
+        element.text = re.sub(
+            "[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]", "\ufffd", str(text)
+        )  # XML has no such characters
+        return element
+
+    root = ElementTree.Element("kml", xmlns="http://www.opengis.net/kml/2.2")
+    document = add(root, "Document")
+    for row in rows:
+        placemark = add(document, "Placemark")
+        add(placemark, "name", row["file"])
+        data = add(placemark, "ExtendedData")
+        for name, value in row.items():
+            if value not in (None, ""):
+                add(add(data, "Data", name=name), "value", value)
+        if row["status"] == "fix":
+            add(add(placemark, "Point"), "coordinates", f"{row['lon']:.8f},{row['lat']:.8f}")
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="UTF-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
+
+
+_WRITERS: dict[str, Callable[[list[Row]], str]] = {".csv": _csv, ".geojson": _geojson, ".kml": _kml}

@@ -1,0 +1,87 @@
+"""Photo -> embed -> shortlist -> rerank -> position, in this process."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from cvgl_ray.data.source import Location
+from cvgl_ray.errors import InputError
+from cvgl_ray.index.embedding import describe, open_engine
+from cvgl_ray.index.fixes import Fix, Match, Position
+from cvgl_ray.index.images import attempt_each
+from cvgl_ray.index.manifest import TOKENS, VECTORS
+from cvgl_ray.index.photos import LEAST_DETAIL, Photo, detail, read_photo
+from cvgl_ray.index.shards import axes
+from cvgl_ray.index.stored import Index
+from cvgl_ray.runs.worker import Worker
+
+_PHOTOS_AT_ONCE = 64
+
+
+class Locator:
+    """An index and its model, kept loaded. `top` is how many references each answer lists."""
+
+    def __init__(self, index: Location | Index, *, top: int = 5, device: torch.device | str | None = None) -> None:
+        if top < 1:
+            raise InputError(f"--top {top}: at least one reference is needed.")
+        self.index, self.top = index if isinstance(index, Index) else Index(index), top
+        worker = Worker(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
+        self.engine = open_engine(worker, self.index.model, 0)
+        if not self.index.has(TOKENS):
+            self.engine.attach(None)
+        self.index.search(np.zeros((1, self.index.width), np.float32), 1)  # so that the first photo is no slower
+
+    def locate(self, photo: Photo) -> Fix:
+        """`photo` is a file, or uint8 pixels: (H, W, 3) RGB or (H, W) grey."""
+        return next(self.locate_all([photo]))
+
+    def locate_all(self, photos: Sequence[Photo], names: Sequence[str] | None = None) -> Iterator[Fix]:
+        """An answer for each photo, in order. One that cannot be read gets the status `error`."""
+        if isinstance(photos, str):
+            raise InputError("locate_all takes a list of photos. For one photo, call locate.")
+        names = names or ["" if isinstance(photo, np.ndarray) else os.fspath(photo) for photo in photos]
+        for start in range(0, len(photos), _PHOTOS_AT_ONCE):
+            some = slice(start, start + _PHOTOS_AT_ONCE)
+            found = attempt_each(read_photo, photos[some], self.index.model.architecture.query_size)
+            usable = {i: p for i, p in enumerate(found) if isinstance(p, np.ndarray) and detail(p) >= LEAST_DETAIL}
+            answers = dict(zip(usable, self._answers(list(usable.values())) if usable else (), strict=True))
+            for i, name in enumerate(names[some]):
+                if i in answers:
+                    yield Fix(name, **answers[i])
+                elif isinstance(found[i], InputError):
+                    yield Fix(name, "error", reason=str(found[i]))
+                else:
+                    yield Fix(name, "no_fix", reason="The photo is blank or featureless.")
+
+    def _answers(self, pixels: list[np.ndarray]) -> Iterator[dict[str, Any]]:
+        layers, refiner = describe(self.engine, pixels, "query"), self.engine.refiner
+        scores, ids = self.index.search(layers[VECTORS], max(self.top, refiner.shortlist if refiner else 0))
+        listed, places = np.unique(ids, return_inverse=True)
+        references, order = self.index.references(listed), places.reshape(ids.shape).copy()
+        centres = np.full((len(listed), 2), np.nan) if references.positions is None else references.positions
+        cosines = np.empty((len(ids), len(listed)))
+        np.put_along_axis(cosines, order, scores, 1)
+        positions, confidences = centres[order[:, 0]], np.full(len(ids), np.nan)
+        if refiner:
+            assert references.tiles is not None
+            short, tokens = np.s_[:, : refiner.shortlist], self.index.layer(TOKENS, listed)
+            refined = refiner.refine(order[short], scores[short], layers[TOKENS], tokens, references.tiles)
+            order[short], positions, confidences = refined.ids, refined.positions[:, 0], refined.confidence[:, 0]
+        for best, cosine, position, confidence in zip(order, cosines, positions, confidences, strict=True):
+            matches = tuple(Match(references.names[i], float(cosine[i]), _known(centres[i])) for i in best[: self.top])
+            if place := _known(position):
+                fields = dict(zip(axes(self.index.planar), place, strict=True))
+                known = None if np.isnan(confidence) else float(confidence)
+                yield {"status": "fix", **fields, "confidence": known, "matches": matches}
+            else:
+                reason = "The best reference has no position. Build the index with --positions."
+                yield {"status": "no_fix", "reason": reason, "matches": matches}
+
+
+def _known(position: np.ndarray) -> Position | None:
+    return None if np.isnan(position).any() else (float(position[0]), float(position[1]))

@@ -1,0 +1,61 @@
+"""The photos to locate: finding them, reading them, and telling those that show nothing."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from cvgl_ray import storage
+from cvgl_ray.data.dataset import Collection
+from cvgl_ray.data.decode import read_image
+from cvgl_ray.data.folders import is_image, list_names
+from cvgl_ray.data.source import Location, resolve
+from cvgl_ray.errors import InputError
+from cvgl_ray.models.settings import Size
+
+Photo = Location | np.ndarray
+"""A file, or (H, W, 3) RGB or (H, W) grey uint8 pixels."""
+
+LEAST_DETAIL = 0.8
+"""In grey levels, as `detail` measures it."""
+
+
+def list_photos(given: Sequence[Location]) -> Collection:
+    """Files, and the images below folders. Each is named as it was given, and those of a lone folder relative to it."""
+    names: dict[str, str] = {}
+    for location in given:
+        path, text = resolve(location, "PHOTOS") or "", os.fspath(location)
+        if storage.is_folder(path):
+            found = list(filter(is_image, list_names(path)))
+            if not found:
+                raise InputError(f"{path} has no JPEG, PNG, TIFF, WebP or BMP images.")
+            names |= {storage.join(path, name): name if len(given) == 1 else storage.join(text, name) for name in found}
+        elif storage.exists(path):
+            names[path] = text
+        else:
+            raise InputError(f"There is no file or folder {path}.")
+    if not names:
+        raise InputError("No photos were given.")
+    return Collection(list(names), list(names.values()))
+
+
+def read_photo(photo: Photo, size: Size) -> np.ndarray:
+    if not isinstance(photo, np.ndarray):
+        return read_image(resolve(photo, "A photo's path") or "", size)
+    if photo.dtype != np.uint8 or not photo.size or not (photo.ndim == 2 or photo.shape[2:] == (3,)):
+        raise InputError(f"Pixels must be uint8 of shape (H, W, 3) or (H, W), not {photo.dtype} of {photo.shape}.")
+    image = Image.fromarray(photo).convert("RGB")
+    return np.asarray(image.resize(size[::-1], Image.Resampling.BICUBIC, reducing_gap=3.0))
+
+
+def detail(pixels: np.ndarray) -> float:
+    """How far the cells of a 32 x 32 grey copy differ from the mean of their four neighbours, as a root mean square.
+
+    Averaging into cells removes sensor noise, and the difference removes fog, vignetting and other gradients.
+    """
+    grey = np.asarray(Image.fromarray(pixels).convert("F").resize((32, 32), Image.Resampling.BILINEAR))
+    around = (grey[:-2, 1:-1] + grey[2:, 1:-1] + grey[1:-1, :-2] + grey[1:-1, 2:]) / 4
+    return float(np.sqrt(np.mean((grey[1:-1, 1:-1] - around) ** 2)))

@@ -1,0 +1,203 @@
+"""Which of the given references an index holds already, and the shards that would add the rest."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+
+from cvgl_ray import formats, storage
+from cvgl_ray.data.dataset import Collection
+from cvgl_ray.data.decode import file_of
+from cvgl_ray.data.wording import count, some
+from cvgl_ray.errors import InputError
+from cvgl_ray.geo.distance import distance_m
+from cvgl_ray.index.images import attempt_each, read_digest, read_picture
+from cvgl_ray.index.manifest import Shard
+from cvgl_ray.index.shards import pending_shards, read_references, to_collection, to_table
+from cvgl_ray.models.settings import Size
+
+SHARD_ROWS = 512
+
+_SAME_PLACE_M = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A shard that is still to be embedded."""
+
+    key: str
+    references: pa.Table
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Plan:
+    parts: list[Shard | Task]
+    """In the order of the finished index."""
+    unreadable: dict[str, str]
+    """Path -> reason, of given references that an earlier build left out and that still cannot be read."""
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [part for part in self.parts if isinstance(part, Task)]
+
+
+def plan(
+    folder: str, given: Collection, committed: list[Shard], sizes: dict[str, int], size: Size, shard_rows: int
+) -> Plan:
+    """Committed shards keep their places, so ids never change; the rest follow in the order of `given`."""
+    unplaced = _Unplaced(folder, given, size)
+    changes = [change for shard in committed if shard.is_whole(sizes) for change in unplaced.strike_off(shard)]
+    if changes:
+        raise InputError(
+            f"{folder} holds other versions of {count(len(changes), 'reference')}:\n  "
+            + some(changes, 5, "\n  ")
+            + "\nAn index only grows. Give another --out to index them anew."
+        )
+    unplaced.avoid_clashes()
+    pending = pending_shards(folder, sizes)
+    unreadable = unplaced.still_unreadable([path for shard in (*committed, *pending) for path in shard.skipped])
+    parts = [shard if shard.is_whole(sizes) else unplaced.refill(shard) for shard in committed]
+    added: dict[int, Shard | Task] = {first: shard for shard in pending if (first := unplaced.adopt(shard)) is not None}
+    rest = np.flatnonzero(unplaced.free)
+    for start in range(0, len(rest), shard_rows):
+        added[rest[start]] = unplaced.task(rest[start : start + shard_rows])
+    return Plan([*parts, *(added[first] for first in sorted(added))], unreadable)
+
+
+def stored_ids(folder: str, given: Collection, shards: list[Shard], size: Size) -> np.ndarray:
+    """The id of each given reference in an index, or -1 if the index does not hold it as it is."""
+    unplaced, found, start = _Unplaced(folder, given, size), np.full(len(given), -1), 0
+    for shard in shards:
+        _, ids, _ = unplaced.compare(shard)
+        found[ids[ids >= 0]] = start + np.flatnonzero(ids >= 0)
+        start += shard.rows
+    return found
+
+
+class _Unplaced:
+    """The given references, and which of them no shard holds yet.
+
+    A reference is known by its path, or by its name if it has moved. Its file is read only if its size or time differs.
+    """
+
+    def __init__(self, folder: str, given: Collection, size: Size) -> None:
+        self.folder, self.given, self.size = folder, given, size
+        self.free = np.ones(len(given), bool)
+        self.by_path = {path: i for i, path in enumerate(given.paths)}
+        self.by_name = {name: i for i, name in enumerate(given.names)}
+        files = {file.name: file[1:] for file in storage.describe(list(dict.fromkeys(map(file_of, given.paths))))}
+        self.stamps = np.array([files[file_of(path)] for path in given.paths], np.int64)
+        self.clashing: set[int] = set()
+        self.stored_maps: set[int] = set()
+        self.map_ids: dict[int, int] = {}
+        """From the given tiles' `map_id` to the index's."""
+        self.finest_m = _finest_sides_m(given)
+
+    def strike_off(self, shard: Shard) -> list[str]:
+        """Mark the references that a committed shard holds, and describe those that have changed since."""
+        stored, ids, differences = self.compare(shard)
+        for file, side_m in _finest_sides_m(stored).items():
+            if not np.isclose(self.finest_m.get(file, side_m), side_m, rtol=0.02):
+                raise InputError(
+                    f"{self.folder} holds {file} as tiles of {side_m:.4g} m, not {self.finest_m[file]:.4g} m. "
+                    "Give the same --tile-m as before, or another --out."
+                )
+        same = ids >= 0
+        self.free[ids[same]] = False
+        self.clashing.update(self.by_name[name] for name in stored.names if name in self.by_name)
+        if stored.tiles:
+            self.stored_maps.update(stored.tiles.map_id.tolist())
+            if self.given.tiles:
+                ours, theirs = self.given.tiles.map_id[ids[same]], stored.tiles.map_id[same]
+                self.map_ids.update(zip(ours.tolist(), theirs.tolist(), strict=True))
+        return [
+            f"{stored.paths[row]}: {what}" for row, what in differences.items() if stored.paths[row] in self.by_path
+        ]
+
+    def avoid_clashes(self) -> None:
+        """A new reference whose name is taken is named by its path, and a new map gets a number that is not."""
+        names = list(self.given.names)
+        for i in filter(self.free.__getitem__, self.clashing):
+            names[i] = self.given.paths[i]
+        if tiles := self.given.tiles:
+            unused = (number for number in itertools.count() if number not in self.stored_maps)
+            maps, rows = np.unique(tiles.map_id, return_inverse=True)
+            numbers = [self.map_ids[number] if number in self.map_ids else next(unused) for number in maps.tolist()]
+            tiles = replace(tiles, map_id=np.array(numbers, np.int64)[rows])
+        self.given = replace(self.given, names=names, tiles=tiles)
+
+    def still_unreadable(self, paths: list[str]) -> dict[str, str]:
+        """They are tried again, as permissions and networks mend without touching a file."""
+        paths = [path for path in paths if path in self.by_path and self.free[self.by_path[path]]]
+        found = attempt_each(lambda path, size: read_picture(path, size).digest, paths, self.size)
+        faults = {path: str(fault) for path, fault in zip(paths, found, strict=True) if isinstance(fault, InputError)}
+        self.free[[self.by_path[path] for path in faults]] = False
+        return faults
+
+    def refill(self, shard: Shard) -> Task:
+        """The task that makes a damaged shard again."""
+        first = self._find(shard.first_path, shard.first_name)
+        ids = np.flatnonzero(self.free)
+        ids = ids[ids >= first][: shard.rows]
+        if len(ids) < shard.rows or ids[0] != first:
+            raise InputError(
+                f"A shard of {self.folder} is damaged, and the data given does not have its "
+                f"{count(shard.rows, 'reference')}, of which the first is {shard.first_path}. Give that data too."
+            )
+        return replace(self.task(ids), skipped=shard.skipped)
+
+    def adopt(self, shard: Shard) -> int | None:
+        """Take an uncommitted shard if all that it holds is still wanted as it is. Gives its first reference."""
+        stored, ids, _ = self.compare(shard)
+        if (ids < 0).any() or not self.free[ids].all() or self.given.take(ids).names != stored.names:
+            return None
+        self.free[ids] = False
+        return int(ids[0])
+
+    def task(self, ids: np.ndarray) -> Task:
+        self.free[ids] = False
+        table = to_table(self.given.take(ids))
+        for name, values in zip(("file_size", "file_modified_ns"), self.stamps[ids].T, strict=True):
+            table = table.append_column(name, pa.array(values))
+        return Task(formats.digest(table.to_pydict()), table)
+
+    def _find(self, path: str, name: str) -> int:
+        return self.by_path.get(path, self.by_name.get(name, -1))
+
+    def compare(self, shard: Shard) -> tuple[Collection, np.ndarray, dict[int, str]]:
+        """A shard's references; the given one that each is, or -1; and by row, how one with its name differs."""
+        table = read_references(self.folder, shard)
+        stored = to_collection(table, "x" in table.column_names)
+        ids = np.array(list(map(self._find, stored.paths, stored.names)))
+        stamps = np.stack([table["file_size"].to_numpy(), table["file_modified_ns"].to_numpy()], axis=1)
+        touched = (stamps != self.stamps[ids]).any(1) | (stamps[:, 0] < 0)  # a folder of tiles has no stamp
+        doubtful = [
+            row for row in np.flatnonzero(ids >= 0).tolist() if touched[row] or stored.paths[row] not in self.by_path
+        ]
+        digests = attempt_each(read_digest, [self.given.paths[i] for i in ids[doubtful]], self.size)
+        differences = {
+            row: f"it can no longer be read ({digest})" if isinstance(digest, InputError) else "the image has changed"
+            for row, digest in zip(doubtful, digests, strict=True)
+            if digest != table["digest"][row].as_py()
+        }
+        if self.given.positions is not None:
+            now = self.given.positions[ids]
+            before = np.full_like(now, np.nan) if stored.positions is None else stored.positions
+            moved = (ids >= 0) & ~np.isnan(now[:, 0]) & ~(distance_m(before, now, stored.planar) <= _SAME_PLACE_M)
+            for row in np.flatnonzero(moved).tolist():
+                was = "unknown" if np.isnan(before[row, 0]) else before[row].tolist()
+                differences[row] = f"its position was {was}, and is now {now[row].tolist()}"
+        ids[list(differences)] = -1
+        return stored, ids, differences
+
+
+def _finest_sides_m(references: Collection) -> dict[str, float]:
+    """Of each map that tiles were cut from here."""
+    if not references.tiles:
+        return {}
+    sides_m = (references.tiles.side_m / 2.0**references.tiles.level).tolist()
+    return {file_of(path): side for path, side in zip(references.paths, sides_m, strict=True) if file_of(path) != path}

@@ -1,0 +1,56 @@
+"""An index on test splits. Only the queries are embedded, and ranks are exact, as the protocols ask."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from cvgl_ray import collectives
+from cvgl_ray.evaluation.result import Score
+from cvgl_ray.evaluation.scoring import score
+from cvgl_ray.index.embedding import open_engine
+from cvgl_ray.index.manifest import TOKENS, Manifest
+from cvgl_ray.index.stored import Index
+from cvgl_ray.localize.refiner import Refiner
+from cvgl_ray.runs.job import Exam
+from cvgl_ray.runs.refining import refined_score
+from cvgl_ray.runs.scoring import summarize
+from cvgl_ray.runs.worker import Worker
+
+
+class _StoredTokenRefiner(Refiner):
+    """For tokens that are compact already, as an index stores them."""
+
+    def __init__(self, refiner: Refiner) -> None:
+        super().__init__(refiner.shape)
+        self.load_state_dict(refiner.state_dict())
+        self.place(refiner.device, refiner.dtype).train(refiner.training)
+
+    def compact(self, selected: torch.Tensor) -> torch.Tensor:
+        return selected
+
+
+def evaluate_index(worker: Worker, folder: str, manifest: Manifest, exam: Exam) -> tuple[dict[str, Any], list[Score]]:
+    """`manifest` is the one that the exam was made for, in case references have been added since."""
+    index, total, done = Index(folder, manifest), sum(len(queries) for _, queries, _ in exam.splits), 0
+    engine = open_engine(worker, index.model, total // collectives.world_size())
+    references = torch.from_numpy(index.vectors()).to(worker.device)
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        worker.advance("evaluate", "embedding", done / total)
+
+    scores = []
+    for split, images, _ in exam.splits:
+        queries, tokens = engine.describe_shard(images, "query", advance)
+        if engine.refiner and tokens is not None and index.has(TOKENS):
+            layer: Any = index.layer(TOKENS, np.arange(len(index)))
+            refiner = _StoredTokenRefiner(engine.refiner)
+            scores.append(refined_score(refiner, [queries, tokens], [references, layer], split))
+        else:
+            scores.append(score(queries, references, split))
+    worker.complete("evaluate", "done")
+    return summarize(exam, scores, manifest.model) | {"index": folder}, scores

@@ -1,0 +1,128 @@
+"""A shard's files: a Parquet table of references and descriptors, and a NumPy file for each layer."""
+
+from __future__ import annotations
+
+import io
+import math
+from dataclasses import asdict
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cvgl_ray import formats, storage
+from cvgl_ray.data.dataset import Collection
+from cvgl_ray.errors import InputError
+from cvgl_ray.geo.tiles import Tiles
+from cvgl_ray.index.manifest import PENDING, REFERENCES, VECTORS, Blob, Shard, damage
+
+DESCRIPTOR = "descriptor"
+
+
+def axes(planar: bool) -> tuple[str, str]:
+    return ("x", "y") if planar else ("lat", "lon")
+
+
+def to_table(references: Collection) -> pa.Table:
+    positions = np.full((len(references), 2), np.nan) if references.positions is None else references.positions
+    columns = {"name": pa.array(references.names, pa.string()), "path": pa.array(references.paths, pa.string())}
+    for axis, values in zip(axes(references.planar), positions.T, strict=True):
+        columns[axis] = pa.array(values, pa.float64(), mask=np.isnan(values))
+    return pa.table(columns | (references.tiles.to_columns() if references.tiles else {}))
+
+
+def to_collection(table: pa.Table, planar: bool) -> Collection:
+    positions = np.stack([table[axis].to_numpy() for axis in axes(planar)], axis=1)
+    return Collection(
+        table["path"].to_pylist(),
+        table["name"].to_pylist(),
+        None if np.isnan(positions).all() else positions,
+        planar,
+        Tiles.from_columns(table, planar),
+    )
+
+
+def write_shard(
+    folder: str, key: str, references: pa.Table, layers: dict[str, np.ndarray], skipped: dict[str, str]
+) -> Shard:
+    """Write the files, and then the record that says they are whole. `layers[VECTORS]` are the descriptors."""
+    vectors = layers[VECTORS]
+    descriptors = pa.FixedSizeListArray.from_arrays(pa.array(vectors.ravel()), vectors.shape[1])
+    sink, names = pa.BufferOutputStream(), references.column_names
+    pq.write_table(
+        references.append_column(DESCRIPTOR, descriptors),
+        sink,
+        compression=dict.fromkeys(names, "zstd"),  # descriptors do not shrink, and trying triples the time
+        use_dictionary=False,
+        write_statistics=False,
+        write_page_checksum=True,
+    )
+    files = {REFERENCES: _put(folder, f"{REFERENCES}/{key}.parquet", memoryview(sink.getvalue()))}
+    for name, array in layers.items():
+        stream = io.BytesIO()
+        np.save(stream, np.ascontiguousarray(array))
+        files[name] = _put(folder, f"layers/{name}/{key}.npy", stream.getbuffer())
+    shard = Shard(key, len(references), references["name"][0].as_py(), references["path"][0].as_py(), files, skipped)
+    formats.write_record(storage.join(folder, PENDING, f"{key}.json"), "shard", {"shard": asdict(shard)})
+    return shard
+
+
+def pending_shards(folder: str, sizes: dict[str, int]) -> list[Shard]:
+    """The whole shards that an interrupted build left."""
+    shards = []
+    for name in sizes:
+        if name.startswith(f"{PENDING}/") and name.endswith(".json"):
+            try:
+                shards.append(Shard.parse(formats.read_record(storage.join(folder, name), "shard")["shard"]))
+            except InputError:  # cut short by a power failure: its references are embedded again
+                continue
+    return [shard for shard in shards if shard.is_whole(sizes)]
+
+
+def read_references(folder: str, shard: Shard) -> pa.Table:
+    """Every column but the descriptors, which are not even fetched."""
+    path = shard.files[REFERENCES].path
+    try:
+        with storage.open_file(storage.join(folder, path)) as source:
+            file = pq.ParquetFile(source, page_checksum_verification=True)
+            return file.read([name for name in file.schema_arrow.names if name != DESCRIPTOR], use_threads=False)
+    except (OSError, pa.ArrowInvalid) as error:
+        raise damage(folder, path) from error
+
+
+class LayerFile:
+    """One shard's layer. It is mapped into memory if it is local, and otherwise read by ranges."""
+
+    def __init__(self, folder: str, blob: Blob) -> None:
+        try:
+            self._source = storage.open_file(storage.join(folder, blob.path))
+            np.lib.format.read_magic(header := io.BytesIO(self._source.read(1024)))
+            shape, _, self._dtype = np.lib.format.read_array_header_1_0(header)
+        except (OSError, ValueError) as error:
+            raise damage(folder, blob.path) from error
+        if self._source.size() != blob.size:
+            raise damage(folder, blob.path)
+        self._start, self._rows, self._row_shape = header.tell(), shape[0], shape[1:]
+        self._mapped: np.ndarray | None = None
+        if not storage.is_s3(folder):
+            with self._source:  # the mapping outlives the file descriptor, of which a process has few
+                self._source.seek(self._start)
+                self._mapped = self._array(self._source.read_buffer())
+
+    def read(self) -> np.ndarray:
+        return self._range(0, self._rows) if self._mapped is None else self._mapped
+
+    def row(self, row: int) -> np.ndarray:
+        return self._range(row, 1)[0] if self._mapped is None else self._mapped[row]
+
+    def _range(self, first: int, count: int) -> np.ndarray:
+        row_bytes = self._dtype.itemsize * math.prod(self._row_shape)
+        return self._array(self._source.read_at(count * row_bytes, self._start + first * row_bytes))
+
+    def _array(self, data: bytes | pa.Buffer) -> np.ndarray:
+        return np.frombuffer(data, self._dtype).reshape(-1, *self._row_shape)
+
+
+def _put(folder: str, path: str, data: memoryview) -> Blob:
+    storage.write_bytes(storage.join(folder, path), data)
+    return Blob(path, data.nbytes)

@@ -1,0 +1,76 @@
+"""An index opened for reading. It stays the index that it was when opened, whatever is added afterwards."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cvgl_ray import storage
+from cvgl_ray.data.source import Location, resolve
+from cvgl_ray.errors import InputError
+from cvgl_ray.index.contents import Contents
+from cvgl_ray.index.manifest import MODEL, Manifest, damage, file_sizes, read_manifest
+from cvgl_ray.models.stored import StoredModel, find_model
+
+if TYPE_CHECKING:
+    from cvgl_ray.index.approximate import Approximate
+    from cvgl_ray.search.vectors import Vectors
+
+
+class Index(Contents):
+    """Opening one reads the manifest and lists the files."""
+
+    def __init__(self, path: Location, manifest: Manifest | None = None) -> None:
+        folder = resolve(path, "--index") or ""
+        try:
+            self.manifest, sizes = manifest or read_manifest(folder), file_sizes(folder)
+        except OSError as error:
+            raise InputError(f"Cannot read the index {folder}: {error}") from None
+        for blob in self.manifest.blobs:
+            if sizes.get(blob.path) != blob.size:
+                raise damage(folder, blob.path)
+        super().__init__(folder, self.manifest.shards, self.manifest.planar)
+
+    @functools.cached_property
+    def model(self) -> StoredModel:
+        model = find_model(storage.join(self.folder, MODEL))
+        require_model(self.folder, self.manifest.model, model)
+        return model
+
+    def search(self, queries: np.ndarray, k: int, *, exact: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """(Q, k) scores and ids of each query descriptor's best references, best first."""
+        from cvgl_ray.search.exact import search
+        from cvgl_ray.search.vectors import checked
+
+        vectors, _ = checked(queries, np.empty((0, self.width), np.float32))
+        if self.manifest.approximation and not exact and len(vectors):
+            return self._approximate.search(vectors.values.cpu().numpy(), k)
+        found = search(checked(queries, self._loaded.values[:0])[0], self._loaded, k, 0)
+        return found.scores, found.ids
+
+    @functools.cached_property
+    def _loaded(self) -> Vectors:
+        import torch
+
+        from cvgl_ray.search.vectors import checked
+
+        vectors = self.vectors()
+        fits = torch.cuda.is_available() and 2 * vectors.nbytes < torch.cuda.mem_get_info()[0]
+        return checked(vectors[:0], vectors, "cuda" if fits else "cpu")[1]
+
+    @functools.cached_property
+    def _approximate(self) -> Approximate:
+        from cvgl_ray.index.approximate import Approximate
+
+        assert self.manifest.approximation is not None
+        return Approximate.open(self, self.manifest.approximation)
+
+
+def require_model(folder: str, fingerprint: str, model: StoredModel) -> None:
+    if model.fingerprint != fingerprint:
+        raise InputError(
+            f"The index in {folder} was made with another model than {model.folder} (fingerprint {fingerprint}, not "
+            f"{model.fingerprint}). Descriptors of two models cannot be compared: build a new index for this one."
+        )

@@ -1,0 +1,134 @@
+"""The verbs that make and use indexes, and the one that imports a model for them."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar, Unpack
+
+from cvgl_ray import formats, storage
+from cvgl_ray.data.source import Location, Source, SourceOptions, read, resolve
+from cvgl_ray.errors import InputError
+from cvgl_ray.index.build import EXACT_UP_TO, Builder, Built, Crew
+from cvgl_ray.index.fixes import Fix, check_path, write_fixes
+from cvgl_ray.index.manifest import MANIFEST, MODEL, Shard
+from cvgl_ray.index.photos import list_photos
+from cvgl_ray.index.plan import Task
+from cvgl_ray.index.stored import Index
+from cvgl_ray.models.settings import Size
+from cvgl_ray.models.stored import StoredModel, find_model
+from cvgl_ray.runtime import cluster
+from cvgl_ray.runtime.display import Display
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Located:
+    path: str
+    """The file that was written."""
+    fixes: list[Fix]
+
+
+def build_index(
+    model: Location | None = None,
+    *,
+    out: Location | None = None,
+    workers: int | None = None,
+    exact_up_to: int = EXACT_UP_TO,
+    quiet: bool = False,
+    **data: Unpack[SourceOptions],
+) -> Built:
+    """Index the data's references, add them to the index at `out`, or go on with an interrupted build.
+
+    Of a data set with a test split, that split's references are indexed. `model` may be left out to add to an index.
+    """
+    folder = resolve(out, "--out")
+    if model is None and not (folder and storage.exists(storage.join(folder, MANIFEST))):
+        raise InputError("A new index needs a model. Give --model a finished run, or a folder from `cvgl import`.")
+    if workers is not None and workers < 1:
+        raise InputError(f"--workers {workers}: at least one is needed.")
+    stored = find_model(resolve(model, "--model") or storage.join(folder or "", MODEL))
+    source = Source(**data)
+    dataset = read(source)
+    split = next((split for split in dataset.tests if not split.reverse), dataset.train)
+    if split is None or not len(split.references):
+        raise InputError("There are no references to index. Give --references, or --data.")
+    name = formats.digest([stored.fingerprint, split.references.paths[0], source.tiling])[:6]
+    folder = folder or storage.join(storage.home(), "indexes", f"{dataset.name}-{name}")
+    with Display(quiet=quiet) as display:
+        for note in dataset.notes:
+            display.say(note)
+        if source.data:
+            display.say(f"Indexing the references of {dataset.name}, split {split.name}")
+        crew = _OnDemand(workers, display.say)
+        return Builder(folder, crew, display.say, display.progress, exact_up_to).build(split.references, stored)
+
+
+def locate(
+    photos: Location | Sequence[Location],
+    index: Location,
+    *,
+    out: Location | None = None,
+    top: int = 5,
+    quiet: bool = False,
+) -> Located:
+    """Say where each photo, or each image in a folder, was taken. No cluster is started.
+
+    `out` is a .csv, .geojson or .kml file. `top` is how many references each row lists.
+    """
+    found = list_photos([photos] if isinstance(photos, str | os.PathLike) else photos)
+    opened = Index(index)
+    name = f"{posixpath.basename(opened.folder)}-{formats.digest([opened.folder, found.paths])[:6]}.csv"
+    path = resolve(out, "--out") or storage.join(storage.home(), "fixes", name)
+    check_path(path, opened.planar)
+
+    from cvgl_ray.index.locator import Locator
+
+    fixes = []
+    with Display(quiet=quiet) as display:
+        for fix in Locator(opened, top=top).locate_all(found.paths, found.names):
+            fixes.append(fix)
+            display.progress("locate", "done" if len(fixes) == len(found) else "locating", len(fixes) / len(found))
+    write_fixes(path, fixes, opened.planar)
+    return Located(path, fixes)
+
+
+def import_model(
+    checkpoint: Location,
+    out: Location,
+    *,
+    query_size: Size = (384, 384),
+    reference_size: Size = (384, 384),
+    backbone: str | None = None,
+) -> StoredModel:
+    """Turn a checkpoint of Sample4Geo or Game4Loc into a model folder. Sizes are those it was trained at, as (H, W)."""
+    path, folder = resolve(checkpoint, "CHECKPOINT") or "", resolve(out, "--out") or ""
+    if not all(16 <= side <= 4096 for side in (*query_size, *reference_size)):
+        raise InputError(f"The sizes {query_size} and {reference_size} must have sides from 16 to 4096 pixels.")
+
+    from cvgl_ray.models.importing import import_checkpoint
+
+    return import_checkpoint(path, folder, query_size, reference_size, backbone)
+
+
+@dataclass(frozen=True)
+class _OnDemand:
+    """The cluster's `Crew`. An index that is up to date starts no cluster."""
+
+    workers: int | None
+    say: Callable[[str], None]
+
+    def embed(self, folder: str, model: StoredModel, tasks: list[Task]) -> Iterator[Shard]:
+        return self._pool().embed(folder, model, tasks)
+
+    def run(self, work: Callable[[], T]) -> T:
+        return self._pool().run(work)
+
+    def _pool(self) -> Crew:
+        cluster.connect()
+        from cvgl_ray.runtime.indexing import ActorPool  # only now, as Ray reads its settings on import
+
+        return ActorPool(self.workers, self.say)

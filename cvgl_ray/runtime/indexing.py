@@ -1,0 +1,159 @@
+"""Ray Data hands an index's shards to a pool of actors. Each reads, embeds and writes whole shards.
+
+Only names go out and records come back, so no pixel or descriptor passes through the object store or the driver.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import ray
+import ray.data
+
+from cvgl_ray import storage
+from cvgl_ray.data.decode import file_of
+from cvgl_ray.errors import CvglError, InputError
+from cvgl_ray.index.manifest import Shard
+from cvgl_ray.index.plan import Task
+from cvgl_ray.models.stored import RECORD, StoredModel
+from cvgl_ray.runtime.team import Team, choose_team, cpus_here, node_cpus, require_visible
+
+if TYPE_CHECKING:
+    from cvgl_ray.index.embedding import ShardWriter
+
+T = TypeVar("T")
+
+_ACTORS_PER_NODE = 8  # on CPUs, small teams of threads scale better than one large one, but each holds a model
+_START_TIMEOUT_S = 300
+_CPUS = 0.01  # as for training: whole CPUs would not be had beside a running job, and the wait would look like a hang
+
+
+@dataclass(frozen=True)
+class ActorPool:
+    """A `Crew` on the cluster that this process has joined."""
+
+    workers: int | None
+    say: Callable[[str], None]
+
+    def embed(self, folder: str, model: StoredModel, tasks: list[Task]) -> Iterator[Shard]:
+        team, images = self._team(len(tasks)), sum(len(task.references) for task in tasks)
+        self.say(f"Embedding {images:,} references with {team}")
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # failures are raised, and need no second telling
+        dataset = ray.data.from_items([{"task": _pack(task)} for task in tasks], override_num_blocks=len(tasks))
+        dataset.context.enable_progress_bars = False
+        dataset.context.wait_for_min_actors_s = _START_TIMEOUT_S
+        # A GPU's actor takes two shards at a time, to read and write one while it embeds the other.
+        calls = 2 if team.on_gpus else 1
+        pool = ray.data.ActorPoolStrategy(
+            size=team.workers,
+            max_tasks_in_flight_per_actor=calls,
+            max_concurrent_calls_per_actor=calls,
+            enable_true_multi_threading=True,
+        )
+        setting = _Setting(folder, model, team.on_gpus, self._per_node(team), images // team.workers)
+        results = dataset.map_batches(
+            _Actor,
+            fn_constructor_args=[setting],
+            batch_size=1,
+            compute=pool,
+            num_cpus=_CPUS,
+            num_gpus=int(team.on_gpus),
+        )
+        try:
+            for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
+                yield from map(_unpack, batch["shard"])
+        except ray.exceptions.GetTimeoutError:
+            raise InputError(f"Ray could not start {team}. Are the resources in use by another job?") from None
+        except ray.exceptions.RayError as error:
+            raise CvglError(f"A worker failed. The same command goes on from the finished shards.\n{error}") from None
+
+    def run(self, work: Callable[[], T]) -> T:
+        """On a GPU if there is one, and in any case outside the driver."""
+        remote = ray.remote(num_cpus=_CPUS, num_gpus=int(choose_team(None).on_gpus), max_calls=1)(_run_with_all_cpus)
+        return _unpack(ray.get(remote.remote(work)))
+
+    def _team(self, shards: int) -> Team:
+        team = choose_team(self.workers)
+        by_cpus = sum(min(cpus, _ACTORS_PER_NODE) for cpus in node_cpus())
+        return Team(min(team.workers if team.on_gpus or self.workers else by_cpus, shards), team.on_gpus)
+
+    def _per_node(self, team: Team) -> int:
+        nodes = sum(node["Alive"] and "GPU" in node["Resources"] for node in ray.nodes()) or len(node_cpus())
+        return math.ceil(team.workers / nodes)
+
+
+@dataclass(frozen=True)
+class _Setting:
+    folder: str
+    model: StoredModel
+    on_gpu: bool
+    per_node: int
+    images: int
+
+
+class _Actor:
+    def __init__(self, setting: _Setting) -> None:
+        self.writer: ShardWriter | Exception
+        try:
+            self.writer = self._writer(setting)
+        except (CvglError, OSError) as error:  # raised here, it would reach the user as an actor's death
+            self.writer = error
+
+    def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, list[bytes]]:
+        return {"shard": [_attempt(self._write, _unpack(task)) for task in batch["task"]]}
+
+    def _write(self, task: Task) -> Shard:
+        if isinstance(self.writer, Exception):
+            raise self.writer
+        require_visible([file_of(task.references["path"][0].as_py()).rpartition("/")[0] or "/"])
+        return self.writer.write(task)
+
+    @staticmethod
+    def _writer(setting: _Setting) -> ShardWriter:
+        require_visible([storage.join(setting.model.folder, RECORD)])
+        import torch
+
+        from cvgl_ray import hardware
+        from cvgl_ray.index.embedding import ShardWriter
+        from cvgl_ray.runs.worker import Worker
+
+        threads = max(1, cpus_here() // setting.per_node)
+        torch.set_num_threads(threads)  # Ray starts an actor with one
+        hardware.keep_freed_memory()
+        torch.backends.cudnn.benchmark = True
+        worker = Worker(torch.device("cuda" if setting.on_gpu else "cpu"), setting.per_node)
+        return ShardWriter(setting.folder, setting.model, worker, threads, setting.images)
+
+
+def _run_with_all_cpus(work: Callable[[], Any]) -> bytes:
+    import faiss
+    import torch
+
+    torch.set_num_threads(cpus_here())
+    faiss.omp_set_num_threads(cpus_here())
+    return _attempt(work)
+
+
+def _attempt(function: Callable[..., Any], *arguments: Any) -> bytes:
+    """The result, or a failure that the user can act on. Ray would wrap that in tracebacks."""
+    try:
+        return _pack(function(*arguments))
+    except (CvglError, OSError) as error:
+        return _pack(error)
+
+
+def _pack(value: Any) -> bytes:
+    return pickle.dumps(value)
+
+
+def _unpack(data: bytes) -> Any:
+    value = pickle.loads(data)
+    if isinstance(value, Exception):
+        raise value
+    return value

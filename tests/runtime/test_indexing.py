@@ -1,0 +1,54 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cvgl_ray
+from tests.index.making import build, make_images, make_map, make_model, references_in
+
+JOBS = Path(__file__).parents[2] / "jobs"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("model"), refiner=True)
+
+
+def test_killed_job_resumes_on_two_workers_to_the_index_of_one(head, model, tmp_path):
+    site, out = make_map(tmp_path / "map.tif"), tmp_path / "index"
+    tiling = {"tile_m": 20, "levels": 2, "overlap": 0.6}
+    options = ["--model", model.folder, "--references", site, "--out", out, "--workers", 1]
+    options += [part for name, value in tiling.items() for part in (f"--{name.replace('_', '-')}", value)]
+    with subprocess.Popen([sys.executable, JOBS / "build_index.py", *map(str, options)]) as process:
+        while not list(out.glob("pending/*.json")):
+            assert process.poll() is None
+            time.sleep(0.02)
+        process.send_signal(signal.SIGKILL)
+    assert not (out / "index.json").exists()
+
+    tiles = references_in(site, **tiling)
+    built = cvgl_ray.build_index(model.folder, references=site, out=out, workers=2, exact_up_to=1000, **tiling)
+    assert built.count == len(tiles) and 512 < built.embedded <= len(tiles) - 512
+    resumed, whole = cvgl_ray.Index(out), cvgl_ray.Index(build(tmp_path / "whole", tiles, model, shard_rows=512).path)
+    assert resumed.shards == whole.shards and resumed.references().names == tiles.names
+    np.testing.assert_allclose(resumed.vectors(), whole.vectors(), atol=1e-6)
+    assert built.approximation.recall_at_10 >= 0.99
+
+
+def test_index_on_s3_is_built_scored_and_used_by_the_jobs(head, model, s3_bucket, tmp_path):
+    images, index = make_images(tmp_path / "images", range(5)), f"{s3_bucket}/site"
+    assert cvgl_ray.build_index(model.folder, references=images, out=index).count == 5
+    (tmp_path / "pairs.csv").write_text("query,reference\n0001.png,0001.png\n0002.png,0003.png\n")
+    photos = make_images(tmp_path / "photos", [1, 2])
+    assert cvgl_ray.evaluate(index=index, queries=photos, pairs=tmp_path / "pairs.csv").metrics["recall@1"] == 50
+    command = [sys.executable, JOBS / "locate.py", photos, "--index", index, "--out", tmp_path / "fixes.geojson"]
+    subprocess.run(command, check=True)
+    features = json.loads((tmp_path / "fixes.geojson").read_text())["features"]
+    assert [feature["properties"]["reference"] for feature in features] == ["0001.png", "0002.png"]
+    with pytest.raises(cvgl_ray.InputError, match="the cluster has 2 CPUs"):
+        cvgl_ray.build_index(references=make_images(images, [5]), out=index, workers=3)
