@@ -5,11 +5,14 @@ turned part of it, and panoramas its polar transform. The generator records whic
 """
 
 import functools
+import json
+import math
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import shapely
 from PIL import Image
 
 SIDE = 64
@@ -33,6 +36,8 @@ class Miniature:
     position: dict[str, tuple[float, float]] = field(default_factory=dict)
     covering: dict[str, set[str]] = field(default_factory=dict)
     """VIGOR panorama -> its semi-positive tiles."""
+    ious: dict[tuple[str, str], float] = field(default_factory=dict)
+    """GTA-UAV and UAV-VisLoc: photo and tile -> IoU, where that is over 0.14."""
 
     def add(self, name, pixels, place, position=None):
         Image.fromarray(pixels).save(self.file(name), **({} if name.endswith(".tif") else {"quality": 92}))
@@ -198,6 +203,97 @@ def _denseuav(mini):
     mini.write("Dense_GPS_test.txt", lines[TRAIN:])
 
 
+def _world(place, size):
+    """One picture of `size` = (W, H) in which no part looks like another."""
+    rows = [np.hstack([overhead(1000 * place + 10 * row + column) for column in range(4)]) for row in range(4)]
+    return Image.fromarray(np.vstack(rows)).resize(size, Image.Resampling.BILINEAR)
+
+
+def _photo(world, corners):
+    """The quadrilateral of `world` with these pixel corners, clockwise from the photo's top left."""
+    anticlockwise = np.asarray(corners)[[0, 3, 2, 1]].ravel().tolist()
+    return np.asarray(world.transform((SIDE, 48), Image.Transform.QUAD, anticlockwise, Image.Resampling.BILINEAR))
+
+
+def _rectangle(half_width, half_height, anticlockwise_deg):
+    """Corners as east + i north."""
+    corners = np.array([-1 + 1j, 1 + 1j, 1 - 1j, -1 - 1j])
+    return (corners.real * half_width + 1j * corners.imag * half_height) * np.exp(1j * np.radians(anticlockwise_deg))
+
+
+def _overlaps(corners, boxes):
+    photo = shapely.Polygon(corners)
+    ious = {name: photo.intersection(box).area / photo.union(box).area for name, box in boxes.items()}
+    return {name: iou for name, iou in ious.items() if iou > 0.14}
+
+
+def _gta(mini):
+    """The 691.2 m square of tile 4_0_4_13, through which the border of the cross-area split runs, at zooms 4 to 6."""
+    corner, world, boxes = np.array([4, 13]) * 691.2, _world(1, (256, 256)), {}
+    for zoom in (4, 5, 6):
+        across = 2 ** (zoom - 4)
+        for x, y in np.ndindex(across, across):
+            name, box = f"{zoom}_0_{4 * across + x}_{13 * across + y}.png", np.array([x, y, x + 1, y + 1]) / across
+            boxes[name] = shapely.box(*(np.tile(corner, 2) + 691.2 * box))
+            pixels = world.resize((SIDE, SIDE), box=tuple(256 * box)).convert("RGBA")
+            mini.add(f"satellite/{name}", np.asarray(pixels), 0, boxes[name].centroid.coords[0])
+    rng, records = np.random.default_rng(0), []
+    for i in range(40):
+        # The last photo is too small to have a positive.
+        height, yaw = 90 if i == 39 else (200, 300)[i % 2], rng.uniform(-180, 180)
+        centre = corner + rng.uniform(90, 600, 2)
+        centre[0] = corner[0] + 615 + i if i % 4 == 0 else centre[0]
+        turned = _rectangle(*(height + 10) * np.tan(np.radians([37, 29.5])), yaw)
+        corners = centre + 0.45 * np.stack([1.8206 * turned.real, -1.8220 * turned.imag], axis=1)
+        name, ious = f"{height}_0001_{i:010d}.png", _overlaps(corners, boxes)
+        mini.add(f"drone/images/{name}", _photo(world, (corners - corner) * 256 / 691.2), 0, tuple(centre))
+        mini.ious |= {(f"drone/images/{name}", f"satellite/{tile}"): iou for tile, iou in ious.items()}
+        record = {"drone_img_dir": "drone/images", "drone_img_name": name, "drone_loc_x_y": centre.tolist()}
+        for kind, above in (("pos", 0.39), ("pos_semipos", 0.14)):
+            tiles = [tile for tile in ious if ious[tile] > above]
+            record[f"pair_{kind}_sate_img_list"] = tiles
+            record[f"pair_{kind}_sate_weight_list"] = [ious[tile] for tile in tiles]
+            record[f"pair_{kind}_sate_loc_x_y_list"] = [boxes[tile].centroid.coords[0] for tile in tiles]
+        camera = {"height": height, "cam_roll": -90.0, "cam_pitch": 0.0, "cam_yaw": yaw}
+        records.append(record | {"sate_img_dir": "satellite", "drone_metadata": camera})
+    west = [record for record in records if record["drone_loc_x_y"][0] < 3375]
+    east = [record for record in records if record not in west]
+    for area, parts in (("same", (records[:30], records[30:])), ("cross", (west, east))):
+        for part, listed in zip(("train", "test"), parts, strict=True):
+            mini.write(f"{area}-area-drone2sate-{part}.json", [json.dumps(listed, indent=4)])
+
+
+def _visloc(mini):
+    """Regions 01 to 04, each a map of 1,501 x 1,030 pixels of about 0.3 m, so with tiles at zooms 1 and 2."""
+    size, ranges = np.array([1501, 1030]), ["mapname,LT_lat_map,LT_lon_map,RB_lat_map,RB_lon_map,region"]
+    for number in range(1, 5):
+        region, world, rng = f"{number:02d}", _world(number, tuple(size.tolist())), np.random.default_rng(number)
+        north, west, height_deg, width_deg = 29 + number, 115 + number, 0.0028, 0.0047
+        world.save(mini.file(f"{region}/satellite{region}.tif"), compression="jpeg")
+        ranges.append(f"satellite{region}.tif,{north},{west},{north - height_deg},{west + width_deg},Region-{number}")
+        rows = ["num,filename,date,lat,lon,height,Omega,Kappa,Phi1,Phi2"]
+        for i in range(11):
+            x, y = (3, 3) if i == 10 else rng.uniform(0.15, 0.8, 2)  # the last photo is off the map
+            lat, lon = float(north - y * height_deg), float(west + x * width_deg)
+            file, height, phi = f"{region}_{i + 1:04d}.JPG", rng.uniform(190, 330), rng.uniform(-180, 180)
+            rows.append(f"{2 * i + 1},{file},2018-10-23T09:00:00,{lat},{lon},{height},1.5,-0.5,{phi},{phi + 3}")
+            turned = _rectangle(*height * np.tan(np.radians([18, 26])), 90 - phi)[[3, 0, 1, 2]] * 180 / np.pi / 6378137
+            across, down = turned.real / math.cos(math.radians(lat)) / width_deg, -turned.imag / height_deg
+            corners = np.stack([x + across, y + down], axis=1)
+            mini.add(f"{region}/drone/{file}", _photo(world, np.roll(corners, 2, axis=0) * size), number, (lat, lon))
+            for zoom, reduced in ((2, np.array([751, 515])), (1, np.array([376, 258]))):
+                boxes = {}
+                for column, row in np.ndindex(*(reduced // 256 + 1)):
+                    tile = f"{region}_{zoom}_{column:03d}_{row:03d}"
+                    boxes[tile] = shapely.box(256 * column, 256 * row, 256 * column + 256, 256 * row + 256)
+                    u, v = (np.array([column, row]) + 0.5) * 256 / reduced
+                    mini.position[tile] = north - v * height_deg, west + u * width_deg
+                ious = _overlaps((corners * reduced).astype(int), boxes)
+                mini.ious |= {(f"{region}/drone/{file}", tile): iou for tile, iou in ious.items()}
+        mini.write(f"{region}/{region}.csv", rows)
+    mini.write("satellite_ coordinates_range.csv", ranges)
+
+
 def _folders(mini):
     for part, places in (("train", range(TRAIN)), ("test", range(TRAIN, TRAIN + TEST))):
         pairs, positions = ["query,reference"], ["file,lat,lon"]
@@ -219,6 +315,8 @@ FAMILIES = {
     "sues": _sues,
     "vigor": _vigor,
     "denseuav": _denseuav,
+    "gta": _gta,
+    "visloc": _visloc,
     "folders": _folders,
 }
 

@@ -13,7 +13,6 @@ import cv2
 import numpy as np
 from pyproj import CRS, Transformer
 from pyproj.exceptions import ProjError
-from rasterio import Affine
 
 from cvgl_ray import storage
 from cvgl_ray.errors import InputError
@@ -45,8 +44,8 @@ class Map:
 
     def to_positions(self, pixels: np.ndarray) -> np.ndarray:
         """(..., 2) pixel coordinates to latitude and longitude."""
-        x, y = self._transform * (pixels[..., 0], pixels[..., 1])
-        lon, lat = self._projection.transform(x, y, direction="INVERSE")
+        coordinates = self._to_coordinates(pixels)
+        lon, lat = self._projection.transform(coordinates[..., 0], coordinates[..., 1], direction="INVERSE")
         return np.stack([lat, (np.asarray(lon) + 180) % 360 - 180], axis=-1)
 
     def to_pixels(self, positions: np.ndarray) -> np.ndarray:
@@ -54,7 +53,7 @@ class Map:
         x, y = self._projection.transform(positions[..., 1], positions[..., 0])
         if self._middle_lon is not None:
             x = (x - self._middle_lon + 180) % 360 - 180 + self._middle_lon
-        return np.stack(~self._transform * (x, y), axis=-1)
+        return (np.stack([x, y], axis=-1) - self._transform[:, 2]) @ np.linalg.inv(self._transform[:, :2]).T
 
     @functools.cached_property
     def centre(self) -> np.ndarray:
@@ -102,23 +101,26 @@ class Map:
                 window[max(y - top, 0) :, max(x - left, 0) :][: part.shape[0], : part.shape[1]] = part
         return window
 
+    def _to_coordinates(self, pixels: np.ndarray) -> np.ndarray:
+        return pixels @ self._transform[:, :2].T + self._transform[:, 2]
+
     @functools.cached_property
-    def _transform(self) -> Affine:
+    def _transform(self) -> np.ndarray:
+        """(2, 3), from pixels to the coordinates of the map's CRS."""
         transform = self.raster.transform
         if transform is None or transform.is_degenerate:
             raise InputError(
                 f"{self.path} is not georeferenced: it has no geotransform, and no world file lies beside it. "
                 "Export it as a GeoTIFF (gdalwarp does so from control points), or give a folder of plain images."
             )
-        return transform
+        return np.reshape(transform[:6], (2, 3))
 
     @functools.cached_property
     def _crs(self) -> str:
-        transform = self._transform
         if self.raster.crs:
             return self.raster.crs
-        lon, lat = transform * (self.size / 2)
-        if abs(lon) <= 180 and abs(lat) <= 90 and abs(transform.determinant) < 1e-6:  # can only be degrees
+        lon, lat = self._to_coordinates(self.size / 2)
+        if abs(lon) <= 180 and abs(lat) <= 90 and np.abs(self._transform[:, :2]).max() < 1e-3:  # can only be degrees
             return "EPSG:4326"
         raise InputError(
             f"{self.path} has coordinates but no CRS. Put a .prj file beside it, with WKT or `EPSG:32632`."
@@ -134,7 +136,7 @@ class Map:
     @functools.cached_property
     def _middle_lon(self) -> float | None:
         """Of a map in degrees, whose longitudes may run past 180."""
-        return (self._transform * (self.size / 2))[0] if CRS(self._crs).is_geographic else None
+        return self._to_coordinates(self.size / 2)[0] if CRS(self._crs).is_geographic else None
 
 
 def edges(corners: np.ndarray) -> np.ndarray:

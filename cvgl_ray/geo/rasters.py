@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import os
@@ -108,6 +109,9 @@ def _open(path: str, version: object) -> tuple[rasterio.DatasetReader, threading
     with _WARNINGS_LOCK, warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning):
         name = _VIRTUAL_S3 + path.removeprefix(storage.S3) if storage.is_s3(path) else path
         return rasterio.open(name), threading.Lock()
+
+
+atexit.register(_open.cache_clear)  # GDAL logs as it closes a file, which fails once Python is shutting down
 
 
 def _s3_options() -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Readers for public benchmarks, in the layouts their authors ship. A new one is a module and a line here."""
 
-from cvgl_ray.data.benchmarks import cvact, cvusa, denseuav, sues, university, vigor
+from cvgl_ray.data.benchmarks import cvact, cvusa, denseuav, gta, sues, university, vigor, visloc
 
 BENCHMARKS = (
     cvusa.BENCHMARK,
@@ -9,4 +9,6 @@ BENCHMARKS = (
     sues.BENCHMARK,
     vigor.BENCHMARK,
     denseuav.BENCHMARK,
+    gta.BENCHMARK,
+    visloc.BENCHMARK,
 )
