@@ -7,14 +7,16 @@ from cvgl_ray.data.decode import read_size
 from cvgl_ray.errors import InputError
 from cvgl_ray.recipes.loading import recipe_names
 
-METHODS = ("pplr", "steam")
+METHODS = ("pplr", "steam", "uav")
 """Accepted in place of a recipe's name."""
 
 
 def recipe_for(method: str, dataset: Dataset) -> str:
     """The paper's recipe on a benchmark that has one, and otherwise a laptop-sized one."""
-    if dataset.family in ("folders", "example"):
-        suffix = "street-small" if _has_panoramas(dataset) else "small"
+    if dataset.family in ("folders", "map", "example"):
+        suffix = "street-small" if method != "uav" and _has_panoramas(dataset) else "small"
+    elif "cross" in dataset.name and f"{method}-{dataset.family}-cross" in recipe_names():
+        suffix = f"{dataset.family}-cross"
     else:
         suffix = dataset.family
     if f"{method}-{suffix}" not in recipe_names():

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from cvgl_ray import formats, storage
-from cvgl_ray.data.decode import decode, read_size
+from cvgl_ray.data.decode import file_of, read_image, read_size
 from cvgl_ray.errors import InputError
 from cvgl_ray.report.charts import data_uri
 
@@ -46,12 +46,13 @@ def thumbnails(files: Iterable[ImageFile]) -> dict[ImageFile, str | None]:
 
 
 def _thumbnail(file: ImageFile) -> str | None:
-    data = storage.read_bytes(file.path)
-    changed = file.digest is not None and not file.digest.startswith(formats.digest(data))  # one hash, cut shorter
+    # One hash, cut shorter. A tile or a simulated view is rendered from its map, and has no bytes of its own.
+    checkable = file.digest and file_of(file.path) == file.path
+    changed = checkable and not str(file.digest).startswith(formats.digest(storage.read_bytes(file.path)))
     if changed or not (size := read_size(file.path)):
         return None
     scale = min(_HEIGHT / size[0], _WIDEST / size[1], 1)
-    pixels = decode(data, (max(1, round(size[0] * scale)), max(1, round(size[1] * scale))))
+    pixels = read_image(file.path, (max(1, round(size[0] * scale)), max(1, round(size[1] * scale))))
     jpeg = io.BytesIO()
     quality = 72 if scale < 1 else 90  # the page enlarges a small image, and its artefacts with it
     Image.fromarray(pixels).save(jpeg, "JPEG", quality=quality, optimize=True)
