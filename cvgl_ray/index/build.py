@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from cvgl_ray.index.manifest import (
     PENDING,
     REFERENCES,
     STARTED,
+    TOKENS,
     Approximation,
     Manifest,
     Shard,
@@ -35,6 +37,11 @@ T = TypeVar("T")
 
 EXACT_UP_TO = 200_000
 """An index of more references gets a FAISS layer."""
+
+# What a build writes, or leaves half written. Any other file in the folder is the user's.
+_OWN_FILE = re.compile(
+    rf"({REFERENCES}|{PENDING}|layers/\w+)/([0-9a-f]{{24}}\.(parquet|json|npy|faiss)|\.[0-9a-f]{{32}}\.partial)"
+)
 
 
 class Crew(Protocol):
@@ -75,12 +82,21 @@ class Builder:
             earlier, sizes = self._earlier(references, model), file_sizes(self.folder)
             committed = earlier.shards if earlier else []
             todo = plan(self.folder, references, committed, sizes, model.architecture.reference_size, self.shard_rows)
+            if not references.tiles and todo.parts != committed and any(TOKENS in old.files for old in committed):
+                raise InputError(
+                    f"{self.folder} holds tiles of maps, and these references are plain images. Adding them would "
+                    "turn off reranking and position fusion for the whole index. Give another --out."
+                )
             self._report(todo, committed, sizes)
             model = self._keep(model, trusted=earlier is not None)
             started = time.perf_counter()
             made, unreadable = self._embed(todo, model, len(references))
             seconds = time.perf_counter() - started
             shards = [made[part.key] if isinstance(part, Task) else part for part in todo.parts]
+            if any(new.rows != old.rows for new, old in zip(shards, committed, strict=False)):
+                raise InputError(
+                    f"A damaged shard of {self.folder} cannot be rebuilt without: {_listed(unreadable, '; ')}"
+                )
             manifest = Manifest(model.fingerprint, references.planar, [shard for shard in shards if shard.rows])
             manifest = replace(manifest, approximation=self._approximation(manifest, earlier, sizes))
             if manifest != earlier:
@@ -163,10 +179,11 @@ class Builder:
         kept = {blob.path for blob in manifest.blobs}
         if earlier and earlier.approximation:
             kept.add(earlier.approximation.file.path)
+        if all(_OWN_FILE.fullmatch(f"{PENDING}/{name}") for name in file_sizes(self._file(PENDING))):
+            storage.remove(self._file(PENDING))  # at once, which on S3 saves several requests for each shard
         for name in file_sizes(self.folder):
-            if name.startswith((f"{REFERENCES}/", "layers/")) and name not in kept:
+            if _OWN_FILE.fullmatch(name) and name not in kept:
                 storage.remove(self._file(name))
-        storage.remove(self._file(PENDING))
         storage.remove(self._file(STARTED))
 
 

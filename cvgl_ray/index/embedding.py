@@ -52,7 +52,7 @@ class ShardWriter:
         skipped = {path: str(fault) for path, fault in zip(paths, found, strict=True) if isinstance(fault, InputError)}
         pictures = [picture for picture in found if isinstance(picture, Picture)]
         if not pictures:
-            return Shard(task.key, 0, "", "", {}, skipped)
+            return Shard(task.key, 0, "", "", {}, skipped, [], "")
         with self.turn:
             layers = describe(self.engine, [picture.pixels for picture in pictures], "reference")
         if Tiles.COLUMNS[0] not in task.references.column_names:  # only tiles can be refined

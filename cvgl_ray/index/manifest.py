@@ -36,6 +36,10 @@ class Shard:
     """The Parquet table under `REFERENCES`, and a NumPy file for each layer."""
     skipped: dict[str, str]
     """Path -> why that image could not be read."""
+    levels: list[int]
+    """Those that its tiles lie on. The reranker needs the whole gallery's range, without reading it all."""
+    rows_digest: str
+    """By which its references are known again if their table is lost."""
 
     @staticmethod
     def parse(fields: dict[str, Any]) -> Shard:

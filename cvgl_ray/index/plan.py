@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from dataclasses import dataclass, field, replace
 
@@ -15,13 +16,14 @@ from cvgl_ray.data.wording import count, some
 from cvgl_ray.errors import InputError
 from cvgl_ray.geo.distance import distance_m
 from cvgl_ray.index.images import attempt_each, read_digest, read_picture
-from cvgl_ray.index.manifest import Shard
-from cvgl_ray.index.shards import pending_shards, read_references, to_collection, to_table
+from cvgl_ray.index.manifest import REFERENCES, Shard
+from cvgl_ray.index.shards import pending_shards, read_references, rows_digest, to_collection, to_table
 from cvgl_ray.models.settings import Size
 
 SHARD_ROWS = 512
 
 _SAME_PLACE_M = 0.01
+_MAP_DIGEST = "map_digest"
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +52,8 @@ def plan(
 ) -> Plan:
     """Committed shards keep their places, so ids never change; the rest follow in the order of `given`."""
     unplaced = _Unplaced(folder, given, size)
-    changes = [change for shard in committed if shard.is_whole(sizes) for change in unplaced.strike_off(shard)]
+    listed = {shard.key for shard in committed if sizes.get((table := shard.files[REFERENCES]).path) == table.size}
+    changes = [change for shard in committed if shard.key in listed for change in unplaced.strike_off(shard)]
     if changes:
         raise InputError(
             f"{folder} holds other versions of {count(len(changes), 'reference')}:\n  "
@@ -60,7 +63,7 @@ def plan(
     unplaced.avoid_clashes()
     pending = pending_shards(folder, sizes)
     unreadable = unplaced.still_unreadable([path for shard in (*committed, *pending) for path in shard.skipped])
-    parts = [shard if shard.is_whole(sizes) else unplaced.refill(shard) for shard in committed]
+    parts = [shard if shard.is_whole(sizes) else unplaced.refill(shard, shard.key in listed) for shard in committed]
     added: dict[int, Shard | Task] = {first: shard for shard in pending if (first := unplaced.adopt(shard)) is not None}
     rest = np.flatnonzero(unplaced.free)
     for start in range(0, len(rest), shard_rows):
@@ -81,7 +84,8 @@ def stored_ids(folder: str, given: Collection, shards: list[Shard], size: Size) 
 class _Unplaced:
     """The given references, and which of them no shard holds yet.
 
-    A reference is known by its path, or by its name if it has moved. Its file is read only if its size or time differs.
+    A reference is known by its path, or by its name if it has moved. Its file is read only if its size or time differs,
+    and a tile is rendered only if its map's content does.
     """
 
     def __init__(self, folder: str, given: Collection, size: Size) -> None:
@@ -91,6 +95,8 @@ class _Unplaced:
         self.by_name = {name: i for i, name in enumerate(given.names)}
         files = {file.name: file[1:] for file in storage.describe(list(dict.fromkeys(map(file_of, given.paths))))}
         self.stamps = np.array([files[file_of(path)] for path in given.paths], np.int64)
+        self.maps = {file: _map_digest(file) for file in files if given.tiles and file not in self.by_path}
+        """The digest of each map that the given tiles are cut from."""
         self.clashing: set[int] = set()
         self.stored_maps: set[int] = set()
         self.map_ids: dict[int, int] = {}
@@ -114,9 +120,15 @@ class _Unplaced:
             if self.given.tiles:
                 ours, theirs = self.given.tiles.map_id[ids[same]], stored.tiles.map_id[same]
                 self.map_ids.update(zip(ours.tolist(), theirs.tolist(), strict=True))
-        return [
-            f"{stored.paths[row]}: {what}" for row, what in differences.items() if stored.paths[row] in self.by_path
-        ]
+        changes = []
+        for row in np.flatnonzero(~same).tolist():
+            if (path := stored.paths[row]) in self.by_path:
+                changes.append(f"{path}: {differences[row]}")
+            elif file_of(path) in self.maps:
+                name = stored.names[row]
+                now = f"is now {self.given.paths[self.by_name[name]]}" if name in self.by_name else "is no longer cut"
+                changes.append(f"the tile {name} was {path}, and {now}: the map, --overlap or --levels has changed")
+        return changes
 
     def avoid_clashes(self) -> None:
         """A new reference whose name is taken is named by its path, and a new map gets a number that is not."""
@@ -138,17 +150,28 @@ class _Unplaced:
         self.free[[self.by_path[path] for path in faults]] = False
         return faults
 
-    def refill(self, shard: Shard) -> Task:
-        """The task that makes a damaged shard again."""
-        first = self._find(shard.first_path, shard.first_name)
-        ids = np.flatnonzero(self.free)
-        ids = ids[ids >= first][: shard.rows]
-        if len(ids) < shard.rows or ids[0] != first:
-            raise InputError(
-                f"A shard of {self.folder} is damaged, and the data given does not have its "
-                f"{count(shard.rows, 'reference')}, of which the first is {shard.first_path}. Give that data too."
-            )
-        return replace(self.task(ids), skipped=shard.skipped)
+    def refill(self, shard: Shard, listed: bool) -> Task:
+        """The task that makes a damaged shard again, with exactly its old rows. `listed`: its table is whole."""
+        if listed:
+            stored, ids, _ = self.compare(shard)
+            if (ids >= 0).all():
+                references = replace(stored, paths=[self.given.paths[i] for i in ids])
+                return replace(self.task(ids, references), skipped=shard.skipped)
+        elif (ids := self._lost_rows(shard)) is not None:
+            return replace(self.task(ids), skipped=shard.skipped)
+        raise InputError(
+            f"A shard of {self.folder} is damaged, and the data given does not have its "
+            f"{count(shard.rows, 'reference')} as they were, of which the first is {shard.first_path}. Give the data "
+            "that it was built from, and add new references afterwards; or give another --out."
+        )
+
+    def _lost_rows(self, shard: Shard) -> np.ndarray | None:
+        """The free references from its first on, if they are the ones that it held."""
+        ids = np.setdiff1d(np.flatnonzero(self.free), [self.by_path.get(path, -1) for path in shard.skipped])
+        ids = ids[ids >= self._find(shard.first_path, shard.first_name)][: shard.rows]
+        references = self.given.take(ids)
+        digests = list(map(str, attempt_each(read_digest, references.paths, self.size)))
+        return ids if rows_digest(references, digests) == shard.rows_digest else None
 
     def adopt(self, shard: Shard) -> int | None:
         """Take an uncommitted shard if all that it holds is still wanted as it is. Gives its first reference."""
@@ -158,11 +181,15 @@ class _Unplaced:
         self.free[ids] = False
         return int(ids[0])
 
-    def task(self, ids: np.ndarray) -> Task:
+    def task(self, ids: np.ndarray, references: Collection | None = None) -> Task:
+        """`references` describes them, where that is to differ from what was given."""
         self.free[ids] = False
-        table = to_table(self.given.take(ids))
+        table = to_table(references or self.given.take(ids))
         for name, values in zip(("file_size", "file_modified_ns"), self.stamps[ids].T, strict=True):
             table = table.append_column(name, pa.array(values))
+        if self.maps:
+            digests = [self.maps.get(file_of(self.given.paths[i])) for i in ids]
+            table = table.append_column(_MAP_DIGEST, pa.array(digests, pa.string()))
         return Task(formats.digest(table.to_pydict()), table)
 
     def _find(self, path: str, name: str) -> int:
@@ -175,9 +202,16 @@ class _Unplaced:
         ids = np.array(list(map(self._find, stored.paths, stored.names)))
         stamps = np.stack([table["file_size"].to_numpy(), table["file_modified_ns"].to_numpy()], axis=1)
         touched = (stamps != self.stamps[ids]).any(1) | (stamps[:, 0] < 0)  # a folder of tiles has no stamp
-        doubtful = [
-            row for row in np.flatnonzero(ids >= 0).tolist() if touched[row] or stored.paths[row] not in self.by_path
-        ]
+        maps = table[_MAP_DIGEST].to_pylist() if _MAP_DIGEST in table.column_names else [None] * len(ids)
+
+        def is_doubtful(row: int) -> bool:
+            before, now = stored.paths[row], self.given.paths[ids[row]]
+            if maps[row]:
+                same_view = before.removeprefix(file_of(before)) == now.removeprefix(file_of(now))
+                return not same_view or maps[row] != self.maps.get(file_of(now))
+            return touched[row] or before != now
+
+        doubtful = list(filter(is_doubtful, np.flatnonzero(ids >= 0).tolist()))
         digests = attempt_each(read_digest, [self.given.paths[i] for i in ids[doubtful]], self.size)
         differences = {
             row: f"it can no longer be read ({digest})" if isinstance(digest, InputError) else "the image has changed"
@@ -193,6 +227,15 @@ class _Unplaced:
                 differences[row] = f"its position was {was}, and is now {now[row].tolist()}"
         ids[list(differences)] = -1
         return stored, ids, differences
+
+
+def _map_digest(file: str) -> str | None:
+    """None if the map cannot be read, which its tiles then report."""
+    from cvgl_ray.data.render import map_digest  # only maps need GDAL
+
+    with contextlib.suppress(InputError, OSError):
+        return map_digest(file)
+    return None
 
 
 def _finest_sides_m(references: Collection) -> dict[str, float]:

@@ -42,6 +42,12 @@ def to_collection(table: pa.Table, planar: bool) -> Collection:
     )
 
 
+def rows_digest(references: Collection, digests: list[str]) -> str:
+    """Of names, contents and positions, so it is the same wherever the files lie."""
+    positions = np.full((len(references), 2), np.nan) if references.positions is None else references.positions
+    return formats.digest([references.names, digests, positions.round(6).tolist()])
+
+
 def write_shard(
     folder: str, key: str, references: pa.Table, layers: dict[str, np.ndarray], skipped: dict[str, str]
 ) -> Shard:
@@ -62,7 +68,10 @@ def write_shard(
         stream = io.BytesIO()
         np.save(stream, np.ascontiguousarray(array))
         files[name] = _put(folder, f"layers/{name}/{key}.npy", stream.getbuffer())
-    shard = Shard(key, len(references), references["name"][0].as_py(), references["path"][0].as_py(), files, skipped)
+    held = to_collection(references, "x" in names)
+    levels = np.unique(held.tiles.level).tolist() if held.tiles else []
+    digest = rows_digest(held, references["digest"].to_pylist())
+    shard = Shard(key, len(held), held.names[0], held.paths[0], files, skipped, levels, digest)
     formats.write_record(storage.join(folder, PENDING, f"{key}.json"), "shard", {"shard": asdict(shard)})
     return shard
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 
 from cvgl_ray import Index, InputError, storage
 from cvgl_ray.data.decode import read_image
@@ -23,6 +24,7 @@ from tests.index.making import (
     make_images,
     make_map,
     make_model,
+    picture,
     references_in,
     write_positions,
 )
@@ -228,6 +230,83 @@ def test_maps_keep_their_tiles_and_tokens_and_get_numbers_of_their_own(out, refi
     assert build(out, first, refining_model).embedded == 0
     with pytest.raises(InputError, match="same --tile-m"):
         build(out, references_in(maps[0], tile_m=60), refining_model)
+
+
+@pytest.mark.parametrize("change", [{"overlap": 0.2}, {"levels": 1}, {"west": 465_030}], ids=str)
+def test_another_tiling_or_a_shifted_map_is_refused(change, out, model, tmp_path):
+    site, tiling = make_map(tmp_path / "map.tif"), {"tile_m": 100, "levels": 2}
+    build(out, references_in(site, **tiling), model)
+    before = files_of(out)
+    if "west" in change:
+        make_map(site, **change)
+    else:
+        tiling |= change
+    with pytest.raises(InputError, match=r"the tile map.tif/\S+ was \S+, and is (now|no longer cut)"):
+        build(out, references_in(site, **tiling), model)
+    assert files_of(out) == before
+
+
+def test_tiles_of_a_map_with_the_same_content_are_not_rendered_again(out, model, tmp_path, monkeypatch):
+    site, pyramid = make_map(tmp_path / "map.tif"), tmp_path / "xyz" / "17" / "68000"
+    pyramid.mkdir(parents=True)
+    Image.fromarray(picture(0).repeat(4, 0).repeat(4, 1)).save(pyramid / "46000.png")
+    for source in (site, tmp_path / "xyz"):
+        build(out, references_in(source, tile_m=120), model)
+    os.utime(site, (0, 0))
+    (tmp_path / "moved").mkdir()
+    with monkeypatch.context() as patch:
+        patch.setattr("cvgl_ray.index.plan.read_digest", lambda path, size: pytest.fail(f"rendered {path}"))
+        for source in (site, tmp_path / "xyz", shutil.copy(site, tmp_path / "moved")):
+            assert build(out, references_in(source, tile_m=120), model).embedded == 0
+    with pytest.raises(InputError, match="the image has changed"):
+        build(out, references_in(make_map(site, seed=1), tile_m=120), model)
+
+
+@pytest.mark.parametrize("part", ["references", "vectors"])
+def test_damaged_shard_gets_its_old_rows_or_none(out, model, tmp_path, part):
+    images = make_images(tmp_path / "images", range(0, 12, 2))
+    old = references_in(images)
+    build(out, old, model)
+    vectors = Index(out).vectors()
+    (out / Index(out).shards[0].files[part].path).unlink()
+    grown = references_in(make_images(images, [1]))
+    with pytest.raises(InputError, match="4 references as they were"):
+        build(out, grown.take([0, 1, 3, 4, 5, 6]), model)
+    if part == "references":
+        with pytest.raises(InputError, match="add new references afterwards"):
+            build(out, grown, model)
+        build(out, old, model)
+    build(out, grown, model)
+    assert Index(out).references().names == [*old.names, "0001.png"]
+    assert np.array_equal(Index(out).vectors()[:6], vectors)
+
+
+def test_damaged_shard_is_not_committed_without_an_image_that_fails_to_be_read(images, out, model, monkeypatch):
+    build(out, references_in(images), model)
+    whole, read_bytes = files_of(out), storage.read_bytes
+    (out / Index(out).shards[0].files["vectors"].path).unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "read_bytes", lambda path: b"" if path.endswith("0002.png") else read_bytes(path))
+        with pytest.raises(InputError, match=r"cannot be rebuilt without: .*0002\.png"):
+            build(out, references_in(images), model)
+    build(out, references_in(images), model)
+    assert files_of(out) == whole
+
+
+@pytest.mark.parametrize("place", ["references", "references/new", "layers", "pending"])
+def test_users_files_inside_the_index_are_left_alone(place, images, out, model):
+    build(out, references_in(images), model)
+    theirs = references_in(make_images(out / place, [20]))
+    assert build(out, theirs, model).embedded == 1
+    assert (out / place / "0020.png").exists() and not list(out.glob("pending/*.json"))
+
+
+def test_plain_image_cannot_join_tiles_that_are_reranked(images, out, refining_model, tmp_path):
+    build(out, references_in(make_map(tmp_path / "map.tif"), tile_m=200), refining_model)
+    before = files_of(out)
+    with pytest.raises(InputError, match="turn off reranking"):
+        build(out, references_in(images).take([0]), refining_model)
+    assert files_of(out) == before
 
 
 def test_index_on_s3_is_resumed_and_equals_the_local_one(images, out, model, s3_bucket):
