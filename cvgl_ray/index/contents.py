@@ -39,6 +39,12 @@ class Contents:
     def has(self, layer: str) -> bool:
         return all(layer in shard.files for shard in self.shards)
 
+    @functools.cached_property
+    def levels(self) -> tuple[int, int] | None:
+        """The finest and the coarsest of all tiles. None if there are no tiles."""
+        levels = {level for shard in self.shards for level in shard.levels}
+        return (min(levels), max(levels)) if levels else None
+
     def layer(self, name: str, ids: np.ndarray) -> Layer:
         return Layer(self, name, ids)
 

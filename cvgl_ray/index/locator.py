@@ -42,7 +42,7 @@ class Locator:
 
     def locate_all(self, photos: Sequence[Photo], names: Sequence[str] | None = None) -> Iterator[Fix]:
         """An answer for each photo, in order. One that cannot be read gets the status `error`."""
-        if isinstance(photos, str):
+        if isinstance(photos, str | os.PathLike):
             raise InputError("locate_all takes a list of photos. For one photo, call locate.")
         names = names or ["" if isinstance(photo, np.ndarray) else os.fspath(photo) for photo in photos]
         for start in range(0, len(photos), _PHOTOS_AT_ONCE):
@@ -70,7 +70,9 @@ class Locator:
         if refiner:
             assert references.tiles is not None
             short, tokens = np.s_[:, : refiner.shortlist], self.index.layer(TOKENS, listed)
-            refined = refiner.refine(order[short], scores[short], layers[TOKENS], tokens, references.tiles)
+            refined = refiner.refine(
+                order[short], scores[short], layers[TOKENS], tokens, references.tiles, levels=self.index.levels
+            )
             order[short], positions, confidences = refined.ids, refined.positions[:, 0], refined.confidence[:, 0]
         for best, cosine, position, confidence in zip(order, cosines, positions, confidences, strict=True):
             matches = tuple(Match(references.names[i], float(cosine[i]), _known(centres[i])) for i in best[: self.top])

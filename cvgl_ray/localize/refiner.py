@@ -84,18 +84,32 @@ class Refiner(nn.Module):
         return torch.cat([self.matcher.project(part.to(self.device)).half() for part in selected.split(256)])
 
     def refine(
-        self, ids: np.ndarray, scores: np.ndarray, queries: Rows, references: Rows, tiles: Tiles, anchors: int = 1
+        self,
+        ids: np.ndarray,
+        scores: np.ndarray,
+        queries: Rows,
+        references: Rows,
+        tiles: Tiles,
+        anchors: int = 1,
+        levels: tuple[int, int] | None = None,
     ) -> Refined:
         """Refine (Q, K) shortlists of `ids` and cosine `scores`, best first. K is `shortlist`, or the whole gallery.
 
         `queries` has the Q queries' tokens. `references` and `tiles` are the whole gallery's, and only the
-        shortlisted rows are read.
+        shortlisted rows are read. If they are only a part of it, `levels` must be its finest and coarsest level.
         """
-        return [*self.steps(ids, scores, queries, references, tiles, anchors).values()][-1]
+        return [*self.steps(ids, scores, queries, references, tiles, anchors, levels).values()][-1]
 
     @torch.no_grad()
     def steps(
-        self, ids: np.ndarray, scores: np.ndarray, queries: Rows, references: Rows, tiles: Tiles, anchors: int = 1
+        self,
+        ids: np.ndarray,
+        scores: np.ndarray,
+        queries: Rows,
+        references: Rows,
+        tiles: Tiles,
+        anchors: int = 1,
+        levels: tuple[int, int] | None = None,
     ) -> dict[str, Refined]:
         """`refine`, with the result after each of the steps `rerank`, `calibrate` and `fuse` that there is."""
         if ids.ndim != 2 or ids.shape != scores.shape or not ids.size:
@@ -105,7 +119,7 @@ class Refiner(nn.Module):
         parts = []
         for start in range(0, len(ids), _QUERIES_AT_ONCE):
             rows = np.arange(start, min(start + _QUERIES_AT_ONCE, len(ids)))
-            shortlists = Shortlists.of(ids[rows], scores[rows], tiles, self.device)
+            shortlists = Shortlists.of(ids[rows], scores[rows], tiles, self.device, levels)
             parts.append(dict(self._steps(shortlists, self._read(queries, rows), references, tiles, anchors)))
         return {
             name: Refined(*map(np.concatenate, zip(*(part[name] for part in parts), strict=True))) for name in parts[0]

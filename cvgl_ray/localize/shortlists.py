@@ -30,13 +30,17 @@ class Shortlists(NamedTuple):
     """(Q, K): 0 on the gallery's coarsest level, and 1 on its finest (eq. 32)."""
 
     @staticmethod
-    def of(ids: np.ndarray, scores: np.ndarray, tiles: Tiles, device: torch.device) -> Shortlists:
+    def of(
+        ids: np.ndarray, scores: np.ndarray, tiles: Tiles, device: torch.device, levels: tuple[int, int] | None = None
+    ) -> Shortlists:
+        """`levels` are the gallery's finest and coarsest, if `tiles` are only a part of it."""
+        finest, coarsest = levels or (tiles.level.min(), tiles.level.max())
         used, local = np.unique(ids, return_inverse=True)
         some, local = tiles.take(used), local.reshape(ids.shape)
         parts = np.array_split(local, 1 + ids.size * ids.shape[1] // _RELATIONS_AT_ONCE)
         relation = np.concatenate([some.relation(part[:, :, None], part[:, None]) for part in parts])
         cross = (relation == Relation.PARENT) | (relation == Relation.CHILD)
-        fineness = (tiles.level.max() - tiles.level[ids]) / max(np.ptp(tiles.level), 1)
+        fineness = (coarsest - tiles.level[ids]) / max(coarsest - finest, 1)
         arrays = ids.astype(np.int64), np.float32(scores), relation == Relation.NEIGHBOUR, cross, np.float32(fineness)
         return Shortlists(*(torch.tensor(array, device=device) for array in arrays))
 

@@ -10,13 +10,17 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import cvgl_ray
-from cvgl_ray import InputError, Locator
+from cvgl_ray import Index, InputError, Locator
 from cvgl_ray.cli import app
 from cvgl_ray.data.decode import read_image
 from cvgl_ray.data.images import Images
+from cvgl_ray.data.source import Source
 from cvgl_ray.geo.distance import distance_m
 from cvgl_ray.index.embedding import open_engine
+from cvgl_ray.index.exam import exam_of, read_against
 from cvgl_ray.index.photos import LEAST_DETAIL, detail
+from cvgl_ray.index.scoring import evaluate_index
+from cvgl_ray.localize.refiner import Refiner
 from cvgl_ray.runs.worker import Worker
 from tests.index.making import SIZE, build, make_images, make_map, picture, references_in, write_positions
 
@@ -131,6 +135,37 @@ def test_refined_fix_is_the_refiners_answer_on_the_whole_gallery(refining_model,
         assert distance_m((fix.lat, fix.lon), position) < 0.05 < distance_m(fix.matches[0].position, position)
         assert fix.confidence == pytest.approx(confidence, abs=1e-3)
         assert fix.matches[0].score == pytest.approx(torch.dot(query, gallery[ids[0]]).item(), abs=1e-5)
+
+
+def test_photo_gets_the_same_answer_alone_in_a_batch_and_when_scored(refining_model, tmp_path):
+    tiles = references_in(make_map(tmp_path / "map.tif"), tile_m=32, levels=4, overlap=0)
+    index = Index(build(tmp_path / "index", tiles, refining_model, shard_rows=32).path)
+    photos = make_images(tmp_path / "photos", range(6))
+    paths, locator = references_in(photos).paths, Locator(index, top=6)
+    alone, together = [locator.locate(path) for path in paths], list(locator.locate_all(paths))
+    level = dict(zip(tiles.names, tiles.tiles.level, strict=True))
+    assert any(max(level[match.reference] for match in fix.matches) < 3 for fix in alone)
+
+    (tmp_path / "pairs.csv").write_text(
+        "query,reference\n" + "".join(f"{n:04}.png,{tiles.names[n]}\n" for n in range(6))
+    )
+    exam = exam_of(index, read_against(index, Source(queries=photos, pairs=tmp_path / "pairs.csv")))
+    scored, steps = [], Refiner.steps
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Refiner, "steps", lambda *args, **options: scored.append(steps(*args, **options)) or scored[-1])
+        evaluate_index(Worker(), index.folder, index.manifest, exam)
+    refined = scored[0]["fuse"]
+    for fixes in (alone, together):
+        assert [[match.reference for match in fix.matches] for fix in fixes] == [
+            tiles.take(i).names for i in refined.ids
+        ]
+        assert [fix.confidence for fix in fixes] == pytest.approx(refined.confidence[:, 0], abs=2e-5)
+        assert distance_m(np.array([(fix.lat, fix.lon) for fix in fixes]), refined.positions[:, 0]).max() < 0.01
+
+
+def test_one_path_in_place_of_a_list_is_refused(index, photos):
+    with pytest.raises(InputError, match="call locate"):
+        list(Locator(index).locate_all(photos / "0003.png"))
 
 
 def test_model_with_a_refiner_answers_plain_images_by_their_centres(references, refining_model, tmp_path):
