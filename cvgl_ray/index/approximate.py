@@ -63,13 +63,13 @@ def approximate(folder: str, manifest: Manifest, earlier: Approximation | None) 
     `earlier` holds the first of the shards. It is extended, unless the index has doubled since its lists were placed
     or the new references fit them so badly that twice the probes do not keep the recall.
     """
-    contents = Contents(folder, manifest.shards, manifest.planar)
+    contents, model = Contents(folder, manifest.shards, manifest.planar), manifest.model
     lists = max(1, min(2 ** round(math.log2(2 * math.sqrt(len(contents)))), len(contents) // _POINTS_PER_LIST))
     sample = _sample(contents, max(lists * _POINTS_PER_LIST, 4 * _QUERIES))
     queries = _stand_in_queries(sample)
     if earlier and len(contents) <= 2 * earlier.trained_on:
         index = _placed(_read(folder, earlier.file, 0))
-        if extended := _fill(index, contents, queries, earlier.factory, earlier.trained_on, 2 * earlier.probes):
+        if extended := _fill(index, contents, model, queries, earlier.factory, earlier.trained_on, 2 * earlier.probes):
             return extended
     # Between unit vectors, distance ranks as the inner product does, and loses less to rounding when they crowd.
     factory = f"IVF{lists},SQ8"
@@ -77,11 +77,11 @@ def approximate(folder: str, manifest: Manifest, earlier: Approximation | None) 
     index.cp.min_points_per_centroid = 1  # or FAISS prints advice
     index.train(sample)
     del sample
-    return _fill(index, contents, queries, factory, len(contents), _MOST_PROBES)
+    return _fill(index, contents, model, queries, factory, len(contents), _MOST_PROBES)
 
 
 def _fill(
-    index: Any, contents: Contents, queries: np.ndarray, factory: str, trained_on: int, most_probes: int
+    index: Any, contents: Contents, model: str, queries: np.ndarray, factory: str, trained_on: int, most_probes: int
 ) -> Approximation | None:
     """Add the references that `index` lacks, find the fewest probes that reach the target, and store it."""
     best, seen = np.empty((len(queries), 0), np.float32), 0
@@ -100,7 +100,8 @@ def _fill(
         probes = math.ceil(probes * 1.4)
         if probes > min(index.nlist // 2, most_probes, _MOST_PROBES):
             return None
-    name = formats.digest([factory, trained_on, [shard.key for shard in contents.shards]])
+    # Copies from S3 are cached by name, and the shards' keys are the same under any model.
+    name = formats.digest([model, factory, trained_on, [shard.key for shard in contents.shards]])
     file = _write(contents.folder, f"layers/{FAISS}/{name}.faiss", index)
     return Approximation(file, factory, trained_on, probes, recall(probes, slice(_QUERIES, None)), _QUERIES)
 

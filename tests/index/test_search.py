@@ -1,12 +1,14 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from benchmarks.vectors import Landscape, index_vectors
 from cvgl_ray import Index, InputError
+from cvgl_ray.index.approximate import approximate
 from tests.search.descriptors import make, true_scores, unit
 
 
@@ -105,6 +107,13 @@ def test_faiss_index_on_s3_answers_as_the_local_one(landscape, model, s3_bucket,
         assert index_vectors(folder, model, 1500, landscape.references, exact_up_to=0).approximation
         answers.append(Index(folder).search(landscape.queries(2), 3))
     assert np.array_equal(*answers)
+
+
+def test_faiss_files_of_two_models_have_different_names(landscape, model, tmp_path):
+    index = Index(index_vectors(str(tmp_path), model, 3000, landscape.references, exact_up_to=0).path)
+    other = approximate(index.folder, replace(index.manifest, model="another"), None)
+    assert other.file.size == index.manifest.approximation.file.size
+    assert other.file.path != index.manifest.approximation.file.path
 
 
 def test_queries_of_another_width_are_refused(large):
