@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import pickle
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -31,6 +33,7 @@ T = TypeVar("T")
 
 _ACTORS_PER_NODE = 8  # on CPUs, small teams of threads scale better than one large one, but each holds a model
 _START_TIMEOUT_S = 300
+_GPU_WAIT_S = 5  # the actors that embedded take a moment to give theirs back
 _CPUS = 0.01  # as for training: whole CPUs would not be had beside a running job, and the wait would look like a hang
 
 
@@ -71,12 +74,18 @@ class ActorPool:
         except ray.exceptions.GetTimeoutError:
             raise InputError(f"Ray could not start {team}. Are the resources in use by another job?") from None
         except ray.exceptions.RayError as error:
-            raise CvglError(f"A worker failed. The same command goes on from the finished shards.\n{error}") from None
+            raise _failure(error) from None
 
     def run(self, work: Callable[[], T]) -> T:
-        """On a GPU if there is one, and in any case outside the driver."""
-        remote = ray.remote(num_cpus=_CPUS, num_gpus=int(choose_team(None).on_gpus), max_calls=1)(_run_with_all_cpus)
-        return _unpack(ray.get(remote.remote(work)))
+        """On a GPU if one is free, and in any case outside the driver."""
+        on_gpu = choose_team(None).on_gpus
+        if on_gpu and not (on_gpu := _gpu_comes_free()):
+            self.say("Every GPU is in use, so this runs on CPUs.")
+        remote = ray.remote(num_cpus=_CPUS, num_gpus=int(on_gpu), max_calls=1)(_run_with_all_cpus)
+        try:
+            return _unpack(ray.get(remote.remote(work, on_gpu)))
+        except ray.exceptions.RayError as error:
+            raise _failure(error) from None
 
     def _team(self, shards: int) -> Team:
         team = choose_team(self.workers)
@@ -131,7 +140,20 @@ class _Actor:
         return ShardWriter(setting.folder, setting.model, worker, threads, setting.images)
 
 
-def _run_with_all_cpus(work: Callable[[], Any]) -> bytes:
+def _failure(error: Exception) -> CvglError:
+    return CvglError(f"A worker failed. The same command goes on from the finished shards.\n{error}")
+
+
+def _gpu_comes_free() -> bool:
+    deadline = time.monotonic() + _GPU_WAIT_S
+    while not (free := ray.available_resources().get("GPU", 0) >= 1) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return free
+
+
+def _run_with_all_cpus(work: Callable[[], Any], on_gpu: bool) -> bytes:
+    if not on_gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # FAISS takes any GPU that it sees, another job's too
     import faiss
     import torch
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -52,3 +53,19 @@ def test_index_on_s3_is_built_scored_and_used_by_the_jobs(head, model, s3_bucket
     assert [feature["properties"]["reference"] for feature in features] == ["0001.png", "0002.png"]
     with pytest.raises(cvgl_ray.InputError, match="the cluster has 2 CPUs"):
         cvgl_ray.build_index(references=make_images(images, [5]), out=index, workers=3)
+
+
+@pytest.mark.parametrize("free", [0, 1])
+def test_faiss_task_asks_only_for_a_free_gpu_and_its_failure_is_told(free, monkeypatch):
+    from cvgl_ray.errors import CvglError
+    from cvgl_ray.runtime import indexing, team
+
+    ray = mock.Mock(exceptions=indexing.ray.exceptions)
+    ray.cluster_resources.return_value, ray.available_resources.return_value = {"GPU": 2}, {"GPU": free}
+    ray.get.side_effect = ray.exceptions.WorkerCrashedError()
+    for module in (indexing, team):
+        monkeypatch.setattr(module, "ray", ray)
+    monkeypatch.setattr(indexing, "_GPU_WAIT_S", 0, raising=False)
+    with pytest.raises(CvglError, match="A worker failed"):
+        indexing.ActorPool(None, print).run(list)
+    assert ray.remote.call_args.kwargs["num_gpus"] == free
