@@ -49,6 +49,10 @@ class Recipe(Settings):
     def needs_footprints(self) -> bool:
         return any(stage.kind in ("retrieval", "rerank") for stage in self.stages.values())
 
+    @property
+    def trains_refiner(self) -> bool:
+        return any(stage.kind == "rerank" for stage in self.stages.values())
+
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 

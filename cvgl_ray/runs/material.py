@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import posixpath
+from dataclasses import replace
 
 import numpy as np
 
 from cvgl_ray import randomness, storage
-from cvgl_ray.data.dataset import Collection, Panorama, Split
+from cvgl_ray.data.dataset import Collection, Dataset, Panorama, Split
 from cvgl_ray.data.folders import read_folders
 from cvgl_ray.data.images import Images
+from cvgl_ray.data.overlaps import keep_queries
 from cvgl_ray.data.survey import Prepared, describe_faults, survey
 from cvgl_ray.data.wording import some
 from cvgl_ray.errors import InputError
@@ -19,6 +21,32 @@ from cvgl_ray.recipes.schema import Recipe
 from cvgl_ray.runs.job import Material
 from cvgl_ray.training.ground import Ground
 from cvgl_ray.training.settings import GroundFake, Pairs, Rerank, Retrieval, SimulatedViews
+
+TEST_SHARE = 0.2
+
+_FEWEST_PHOTOS = 3
+
+
+def set_test_aside(recipe: Recipe, dataset: Dataset) -> Dataset:
+    """Where a recipe would be scored on the photos whose truth it trains on, some of them are only scored.
+
+    They are chosen by content and not by the recipe's seed, so that all runs on the same photos can be compared.
+    """
+    split = dataset.train
+    if not (recipe.needs_footprints and split and split.overlaps and dataset.tests and dataset.tests[0] is split):
+        return dataset
+    found = survey(split.queries)
+    placed = np.setdiff1d(split.overlaps.pairs[:, 0], list(found.broken))
+    digests = np.array(found.digests)
+    distinct = randomness.generator(0, "test share").permutation(np.unique(digests[placed]))
+    share = min(math.ceil(TEST_SHARE * len(distinct)), len(distinct) - _FEWEST_PHOTOS)
+    if share < 1:
+        note = "The run will not be scored: there are too few photos to keep any from training."
+        return replace(dataset, tests=(), notes=(*dataset.notes, note))
+    aside = np.isin(digests, distinct[:share])
+    train, test = (keep_queries(split, np.flatnonzero(chosen)) for chosen in (~aside, aside))
+    note = f"Scores are of {aside.sum():,} of the {len(aside):,} photos, which are set aside and not trained on."
+    return replace(dataset, train=train, tests=(replace(test, name="test"),), notes=(*dataset.notes, note))
 
 
 def gather_material(recipe: Recipe, prepared: Prepared, panorama: Panorama | None) -> Material:
@@ -59,10 +87,10 @@ def _ground(recipe: Recipe, split: Split) -> Ground | None:
             "alone to train on simulated views, or with --queries DIR and --positions FILE.csv."
         )
     photos = randomness.generator(recipe.seed, "held out").permutation(np.unique(overlaps.pairs[:, 0]))
-    if len(photos) < 3 or len(tiles) < 2:
+    if len(photos) < _FEWEST_PHOTOS or len(tiles) < 2:
         raise InputError(f"Only {len(photos)} of the {len(positions):,} photos overlap a tile. Check their positions.")
     share = max((stage.held_out for stage in asking.values() if isinstance(stage, Retrieval)), default=0)
-    held = min(math.ceil(share * len(photos)), len(photos) - 2)
+    held = min(math.ceil(share * len(photos)), len(photos) - 2) if recipe.trains_refiner else 0
     return Ground(tiles, positions, overlaps, np.sort(photos[held:]), np.sort(photos[: held or None]))
 
 

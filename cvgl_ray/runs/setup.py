@@ -20,7 +20,7 @@ from cvgl_ray.runs import reuse
 from cvgl_ray.runs.folder import RunFolder
 from cvgl_ray.runs.identity import Identity, differences, identity_of, stage_keys
 from cvgl_ray.runs.job import Exam, Job
-from cvgl_ray.runs.material import gather_material
+from cvgl_ray.runs.material import gather_material, set_test_aside
 from cvgl_ray.training.settings import Pairs
 
 Say = Callable[[str], None]
@@ -33,6 +33,7 @@ class RunSetup:
     """Constructing one reads and checks the data. Nothing is written until `open`."""
 
     def __init__(self, recipe: Recipe, dataset: Dataset, say: Say) -> None:
+        dataset = set_test_aside(recipe, dataset)
         if dataset.train is None:
             raise InputError(f"{dataset.name} has no training images here. `cvgl check` says what was found.")
         self.recipe, self.dataset, self.say = recipe, dataset, say

@@ -168,7 +168,10 @@ class Retrieval(Contrastive):
     max_steps: int | None = Field(default=None, ge=1)
     """An epoch is a pass over the pairs, or as much of one as this allows."""
     held_out: float = Field(default=0.15, ge=0, lt=1)
-    """The share of the photos that is kept from the encoder, for the later stages to train on. At 0 all use all."""
+    """The share of the photos that is kept from the encoder, for the later stages to train on. At 0 all use all.
+
+    Without a `rerank` stage that trains, none is kept.
+    """
     augment: PairAugmentation = PairAugmentation()
 
     @model_validator(mode="after")

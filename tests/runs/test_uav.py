@@ -1,4 +1,5 @@
 import dataclasses
+import shutil
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from cvgl_ray.data.example import generate
 from cvgl_ray.data.simulated import simulate
 from cvgl_ray.data.source import Source, read
 from cvgl_ray.errors import InputError
+from cvgl_ray.localize.refiner import Refiner
 from cvgl_ray.models.stored import find_model
 from cvgl_ray.recipes.choice import recipe_for
 from cvgl_ray.recipes.loading import load_recipe
@@ -18,11 +20,13 @@ from cvgl_ray.runs import reuse
 from cvgl_ray.runs.job import Exam
 from cvgl_ray.runs.pipeline import run_job
 from cvgl_ray.runs.scoring import evaluate_model
-from cvgl_ray.runs.setup import publish_model
+from cvgl_ray.runs.setup import RunSetup, publish_model
 from cvgl_ray.runs.worker import Worker
 from cvgl_ray.training.engine import Engine
 from cvgl_ray.training.settings import Speed
+from cvgl_ray.training.stages.refinement import RerankStage
 from cvgl_ray.training.stages.retrieval import RetrievalStage
+from tests.index.making import make_images, make_map, references_in
 from tests.miniatures import make_miniature
 from tests.runs.test_pipeline import Killed, killed_at, weights
 from tests.runs.tiny import open_job, run_here, tiny_recipe
@@ -137,7 +141,7 @@ def _work(job):
         ("rerank.shortlist=200 calibrate=null fuse=null", 1),
         ("fuse.residual_m=0", 3),
         ("fuse.weight_head=false", 3),
-        ("rerank.kind=k_reciprocal calibrate=null fuse=null", 1),
+        ("rerank.kind=k_reciprocal calibrate=null fuse=null", 0),
     ],
 )
 def test_ablations_reuse_the_stages_before_them(keys, reused, town, unbroken, tmp_path):
@@ -147,7 +151,7 @@ def test_ablations_reuse_the_stages_before_them(keys, reused, town, unbroken, tm
     run_job(Worker(), job)
     last = job.run.scores()[job.recipe.encoder_stages[-1]]
     assert list(last["steps"]) == list(job.recipe.stages)
-    assert last["steps"]["retrieval"] == unbroken.scores()["retrieval"]["metrics"]
+    assert last["steps"]["retrieval"] == (unbroken if reused else job.run).scores()["retrieval"]["metrics"]
     assert last["model"] != unbroken.scores()[job.recipe.encoder_stages[-1]]["model"]
     if "k_reciprocal" in keys:
         assert "k_reciprocal" in render([job.run])
@@ -202,3 +206,46 @@ def test_photos_without_positions_are_refused(town, tmp_path):
     blind = dataclasses.replace(town, train=dataclasses.replace(town.train, overlaps=None))
     with pytest.raises(InputError, match="--positions"):
         open_job(tiny_recipe("uav"), blind, tmp_path / "run")
+
+
+def test_own_photos_are_scored_on_a_share_that_is_chosen_by_content_and_not_trained_on(tmp_path):
+    site = make_map(tmp_path / "map.tif")
+    centres = references_in(site, tile_m=64, levels=1).positions
+    originals = sorted(make_images(tmp_path / "originals", range(10)).iterdir())
+
+    def set_up(folder, names, *keys):
+        folder.mkdir()
+        rows = ["file,lat,lon"]
+        for name, original, (lat, lon) in zip(names, originals, centres, strict=False):
+            shutil.copy(original, folder / f"{name}.png")
+            rows.append(f"{name}.png,{lat},{lon}")
+        (table := folder.with_suffix(".csv")).write_text("\n".join(rows))
+        dataset = read(Source(queries=folder, references=site, positions=table, tile_m=64, levels=1))
+        return RunSetup(tiny_recipe("uav", *keys), dataset, said.append)
+
+    said = []
+    first, renamed = set_up(tmp_path / "a", range(10)), set_up(tmp_path / "b", range(9, -1, -1), "seed=5")
+    split, scored, _ = first.exam.splits[0]
+    assert len({*scored.digests, *first.material.queries.digests}) == 10
+    assert (len(scored), len(first.material.queries), len(first.material.ground.positions)) == (2, 8, 8)
+    assert set(split.pairs[:, 0]) == {0, 1} and any("2 of the 10 photos" in line for line in said)
+    assert set(renamed.exam.splits[0][1].digests) == set(scored.digests)
+    assert set_up(tmp_path / "c", range(3)).exam is None and "too few photos" in said[-1]
+
+
+@pytest.mark.parametrize("key", ["rerank=null", "rerank.kind=k_reciprocal"])
+def test_encoder_gets_every_photo_unless_a_later_stage_trains(key, town, tmp_path):
+    alone = open_job(tiny_recipe("uav", key, "calibrate=null", "fuse=null"), town, tmp_path / "alone")
+    whole = open_job(tiny_recipe("uav"), town, tmp_path / "whole")
+    assert [len(job.material.ground.for_encoder) for job in (alone, whole)] == [22, 11]
+    assert alone.keys["retrieval"] != whole.keys["retrieval"]
+
+
+def test_micro_batch_does_not_raise_the_rerankers_chunk(town, tmp_path, monkeypatch):
+    sizes, terms = [], RerankStage.terms
+    monkeypatch.setattr(Refiner, "queries_at_once", lambda refiner: 3)
+    monkeypatch.setattr(
+        RerankStage, "terms", lambda stage, rows, batch: sizes.append(len(rows)) or terms(stage, rows, batch)
+    )
+    run_here(tiny_recipe("uav", "speed.micro_batch=64", "calibrate=null", "fuse=null"), town, tmp_path / "run")
+    assert max(sizes) == 3

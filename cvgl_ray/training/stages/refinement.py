@@ -111,7 +111,7 @@ class RerankStage(_Learning):
     def __init__(self, context: Context, settings: Rerank) -> None:
         super().__init__(context, settings, "matcher", MatcherShape)
         assert self.refiner.matcher is not None
-        self.matcher, self.at_once = self.refiner.matcher, context.speed.micro_batch or self.refiner.queries_at_once()
+        self.matcher, self.at_once = self.refiner.matcher, min(self.at_once, self.refiner.queries_at_once())
         self.matcher.whiten(self.lessons.searched.references)
 
     def terms(self, rows: torch.Tensor, batch: torch.Tensor) -> losses.Terms:
