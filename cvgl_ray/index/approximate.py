@@ -50,10 +50,11 @@ class Approximate:
 
     def _candidates(self, queries: np.ndarray, count: int) -> np.ndarray:
         """Where the probed lists hold too few references, more lists are probed."""
-        ids, probes = np.full((len(queries), count), -1), self.probes
+        ids, params = np.full((len(queries), count), -1), faiss.SearchParametersIVF()
+        params.nprobe = self.probes
         while (short := ids[:, -1] < 0).any():
-            ids[short] = self.index.search(queries[short], count, params=faiss.SearchParametersIVF(nprobe=probes))[1]
-            probes *= 2
+            ids[short] = self.index.search(queries[short], count, params=params)[1]
+            params.nprobe *= 2
         return ids
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from cvgl_ray import formats, storage
@@ -40,7 +40,7 @@ class Shard:
     @staticmethod
     def parse(fields: dict[str, Any]) -> Shard:
         files = {name: Blob(**blob) for name, blob in fields["files"].items()}
-        return Shard(**fields | {"files": files})
+        return replace(Shard(**fields), files=files)
 
     def is_whole(self, sizes: dict[str, int]) -> bool:
         return all(sizes.get(blob.path) == blob.size for blob in self.files.values())

@@ -102,7 +102,7 @@ def test_vectors_without_clusters_stay_exact(model, tmp_path):
 def test_faiss_index_on_s3_answers_as_the_local_one(landscape, model, s3_bucket, tmp_path):
     answers = []
     for folder in (str(tmp_path), f"{s3_bucket}/faiss"):
-        assert index_vectors(folder, model, 1500, landscape.references, exact_up_to=0).approximation
+        assert index_vectors(folder, model, 3000, landscape.references, exact_up_to=0).approximation
         answers.append(Index(folder).search(landscape.queries(2), 3))
     assert np.array_equal(*answers)
 

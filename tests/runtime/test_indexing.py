@@ -21,7 +21,7 @@ def model(tmp_path_factory):
 
 def test_killed_job_resumes_on_two_workers_to_the_index_of_one(head, model, tmp_path):
     site, out = make_map(tmp_path / "map.tif"), tmp_path / "index"
-    tiling = {"tile_m": 20, "levels": 2, "overlap": 0.6}
+    tiling = {"tile_m": 40, "levels": 1, "overlap": 0.85}
     options = ["--model", model.folder, "--references", site, "--out", out, "--workers", 1]
     options += [part for name, value in tiling.items() for part in (f"--{name.replace('_', '-')}", value)]
     with subprocess.Popen([sys.executable, JOBS / "build_index.py", *map(str, options)]) as process:
