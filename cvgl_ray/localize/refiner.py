@@ -117,7 +117,8 @@ class Refiner(nn.Module):
         parts = []
         for rows, tokens, places in self._chunks(shortlists, references):
             some = shortlists.rows(rows)
-            parts.append(self.matcher.evidence(*self.matcher(queries[rows], tokens, places, some, self.dtype), some))
+            logits, votes = self.matcher(queries[rows], tokens, places, some, self.dtype)
+            parts.append(self.matcher.evidence(logits, votes, some))
         return Evidence(*map(torch.cat, zip(*parts, strict=True)))
 
     def queries_at_once(self) -> int:

@@ -84,7 +84,8 @@ class _Learning(_Growing):
 
     def step(self, batch: Batch) -> dict[str, torch.Tensor]:
         everyone = torch.as_tensor(self.plan_rows[batch.step], device=self.refiner.device)
-        mine, totals = everyone[collectives.shard(batch.size)], {}
+        mine = everyone[collectives.shard(batch.size)]
+        totals: losses.Terms = {}
         share = 1 / batch.size if len(mine) else 0.0  # an idle worker runs a stand-in, to have the same gradients
         for rows in (mine if len(mine) else everyone[:1]).split(self.at_once):
             terms = {name: term.sum() * share for name, term in self.terms(rows, everyone).items()}
