@@ -39,17 +39,17 @@ class Approximate:
 
     def search(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         """(Q, k) scores and ids, best first. Equal scores go to the lower id."""
-        ids = np.sort(self._candidates(queries, min(k + max(k, 10), len(self.contents))), axis=1)
+        ids = np.sort(self.candidates(queries, k), axis=1)
         scores = np.empty(ids.shape, np.float32)
         step = max(1, _RESCORED_BYTES // (ids.shape[1] * queries[0].nbytes))
         for start in range(0, len(ids), step):
             some = slice(start, start + step)
             scores[some] = np.einsum("qkd,qd->qk", self.contents.rows(VECTORS, ids[some]), queries[some])
-        order = np.argsort(-scores, axis=1, kind="stable")[:, :k]
-        return np.take_along_axis(scores, order, 1), np.take_along_axis(ids, order, 1)
+        return _best(scores, ids, k)
 
-    def _candidates(self, queries: np.ndarray, count: int) -> np.ndarray:
-        """Where the probed lists hold too few references, more lists are probed."""
+    def candidates(self, queries: np.ndarray, k: int) -> np.ndarray:
+        """Ids among which the best `k` should be. Where the probed lists hold too few, more lists are probed."""
+        count = min(k + max(k, 10), len(self.contents))
         ids, params = np.full((len(queries), count), -1), faiss.SearchParametersIVF()
         params.nprobe = self.probes
         while (short := ids[:, -1] < 0).any():
@@ -85,16 +85,20 @@ def _fill(
     index: Any, contents: Contents, queries: np.ndarray, factory: str, trained_on: int, most_probes: int
 ) -> Approximation | None:
     """Add the references that `index` lacks, find the fewest probes that reach the target, and store it."""
-    best, seen = np.empty((len(queries), 0), np.float32), 0
+    scores, ids, seen = np.empty((len(queries), 0), np.float32), np.empty((len(queries), 0), np.int64), 0
     for block in contents.vector_blocks():
+        found = neighbors(queries, block, _K + 1, 0)
+        scores, ids = _best(np.hstack([scores, found.scores]), np.hstack([ids, seen + found.ids]), _K + 1)
         seen += len(block)
         if seen > index.ntotal:
             index.add(block[index.ntotal - seen :])
-        best = np.sort(np.hstack([best, neighbors(queries, block, _K, 0).scores]), axis=1)[:, -_K:]
+    wanted = scores > scores[:, -1:] + _TIE  # one that ties with the eleventh has no better claim than it
 
     def recall(probes: int, rows: slice) -> float:
-        scores, _ = Approximate(contents, index, probes).search(queries[rows], best.shape[1])
-        return float(np.mean(scores >= best[rows, :1] - _TIE))
+        """Exact scoring keeps every true neighbour that is a candidate, so no descriptor need be read."""
+        candidates = Approximate(contents, index, probes).candidates(queries[rows], _K)
+        proposed = (ids[rows, :, None] == candidates[:, None]).any(2)
+        return float(proposed[wanted[rows]].mean()) if wanted[rows].any() else 0.0
 
     probes = 1
     while recall(probes, slice(_QUERIES)) < TARGET_RECALL:
@@ -104,6 +108,11 @@ def _fill(
     name = formats.digest([factory, trained_on, [shard.key for shard in contents.shards]])
     file = _write(contents.folder, f"layers/{FAISS}/{name}.faiss", index)
     return Approximation(file, factory, trained_on, probes, recall(probes, slice(_QUERIES, None)), _QUERIES)
+
+
+def _best(scores: np.ndarray, ids: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    order = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    return np.take_along_axis(scores, order, 1), np.take_along_axis(ids, order, 1)
 
 
 def _sample(contents: Contents, count: int) -> np.ndarray:

@@ -31,7 +31,6 @@ T = TypeVar("T")
 
 _ACTORS_PER_NODE = 8  # on CPUs, small teams of threads scale better than one large one, but each holds a model
 _START_TIMEOUT_S = 300
-_RESTARTS = 3
 _CPUS = 0.01  # as for training: whole CPUs would not be had beside a running job, and the wait would look like a hang
 
 
@@ -58,8 +57,6 @@ class ActorPool:
             enable_true_multi_threading=True,
         )
         setting = _Setting(folder, model, team.on_gpus, self._per_node(team), images // team.workers)
-        # Among several nodes one may be lost. On a single one an actor dies of a cause that would recur.
-        restarts = _RESTARTS if len(node_cpus()) > 1 else 0
         results = dataset.map_batches(
             _Actor,
             fn_constructor_args=[setting],
@@ -67,8 +64,6 @@ class ActorPool:
             compute=pool,
             num_cpus=_CPUS,
             num_gpus=int(team.on_gpus),
-            max_restarts=restarts,
-            max_task_retries=restarts,
         )
         try:
             for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
