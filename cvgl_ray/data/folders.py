@@ -185,11 +185,9 @@ def _collect_references(folders: Sequence[str], tiling: TilingOptions, paired: b
     from cvgl_ray.data import maps  # GDAL is slow to import
 
     options = maps.Tiling(**tiling)
-    found, names, faults = (
-        {file: maps.placed_map(file) for file in files},
-        {f: posixpath.basename(f) for f in files},
-        {},
-    )
+    found = {file: maps.placed_map(file) for file in files}
+    names = {file: posixpath.basename(file) for file in files}
+    faults: dict[str, str] = {}
     for folder, listing in listings.items():
         inside, reasons = maps.find_maps(folder, listing)
         found |= {source.path: source for source in inside.values()}
