@@ -34,23 +34,25 @@ def run_job(worker: Worker, job: Job) -> None:
     _score(worker, job, engine, INITIAL)
     made: Images | None = None
     lessons: Lessons | None = None
-    encoded: Encoded = {}  # the encoder is frozen once a refiner is there, so these two serve every later stage
+    encoded: Encoded = {}
     for name, settings in recipe.stages.items():
         if isinstance(settings, Rerank) and material.ground:
             lessons = Lessons(engine, material.queries, material.references, material.ground, settings, recipe.seed)
         if not run.finished(name):
-            _train(worker, job, engine, name, material.fakes.get(name, made), lessons)
+            _train(worker, job, engine, name, material.fakes.get(name, made), lessons, encoded)
         elif isinstance(settings, Refining):
             engine.attach(load_refiner(find_model(run.stage(name))))
         elif isinstance(settings, Contrastive):
             load_weights(engine.encoder, find_model(run.stage(name)))
         if isinstance(settings, Contrastive | Refining):
-            _score(worker, job, engine, name, encoded if engine.refiner else None)
+            _score(worker, job, engine, name, encoded)
         else:
             made = fakes.read_table(run.stage(name))
 
 
-def _train(worker: Worker, job: Job, engine: Engine, name: str, made: Images | None, lessons: Lessons | None) -> None:
+def _train(
+    worker: Worker, job: Job, engine: Engine, name: str, made: Images | None, lessons: Lessons | None, encoded: Encoded
+) -> None:
     recipe, material, settings = job.recipe, job.material, job.recipe.stages[name]
     context = Context(
         name=name,
@@ -75,7 +77,7 @@ def _train(worker: Worker, job: Job, engine: Engine, name: str, made: Images | N
         due = recipe.evaluate_every and (epoch + 1) % recipe.evaluate_every == 0
         if not (job.exam and due and isinstance(settings, Contrastive | Refining)):
             return {}
-        scores, _ = take_exam(engine, job.exam, lambda done: None, headline_only=True)
+        scores, _ = take_exam(engine, job.exam, lambda done: None, headline_only=True, encoded=encoded)
         return {f"test/{metric}": value for metric, value in scores[0].summary["metrics"].items()}
 
     run_stage(STAGES[settings.kind](context, settings), observe)

@@ -26,7 +26,7 @@ from cvgl_ray.training.settings import Speed
 _PICTURED = 1000  # pairs whose descriptors are kept in two dimensions, for the report
 
 Encoded = dict[Images, list[torch.Tensor]]
-"""What a frozen encoder made of each collection, kept from one exam to the next."""
+"""What the encoder made of each collection. It is kept from one exam to the next once a refiner has frozen it."""
 
 
 def take_exam(
@@ -47,7 +47,7 @@ def take_exam(
             done += count
             progress(done / total)
 
-        kept = {} if encoded is None else encoded
+        kept = encoded if encoded is not None and engine.refiner else {}
         if images not in kept:
             kept[images] = engine.encode_shard(images, view, advance=advance, refiner=engine.refiner)
         return kept[images]

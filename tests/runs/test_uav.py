@@ -1,4 +1,5 @@
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import safetensors.numpy
 import torch
 
 from cvgl_ray import neighbors, storage
+from cvgl_ray.data.decode import file_of
 from cvgl_ray.data.example import generate
 from cvgl_ray.data.simulated import simulate
 from cvgl_ray.data.source import Source, read
@@ -87,7 +89,7 @@ def test_tokens_from_the_engine_give_the_scored_positions(town, unbroken):
 
 
 def test_later_stages_embed_once_and_train_on_photos_the_encoder_never_saw(town, tmp_path, monkeypatch):
-    job, calls, streamed = open_job(tiny_recipe("uav"), town, tmp_path / "run"), [], set()
+    job, calls, streamed = open_job(tiny_recipe("uav", "evaluate_every=1"), town, tmp_path / "run"), [], set()
     encode, plan, queries = Engine.encode_shard, RetrievalStage.plan, job.material.queries
 
     def noted(engine, images, view, ids=None, *rest, **options):
@@ -173,6 +175,15 @@ def test_recipe_is_chosen_for_its_data_and_runs_on_a_miniature(name, family, spl
     run = run_here(load_recipe(name, keys), dataset, tmp_path / "run")
     assert list(run.scores()["fuse"]["steps"]) == STAGES
     assert np.isfinite([run.scores()["fuse"]["metrics"][key] for key in ("recall@1", "ap", "sdm@3", "dis@3")]).all()
+
+
+def test_photos_of_known_position_train_on_their_map(town, tmp_path):
+    root = Path(file_of(town.train.references.paths[0])).parent
+    photos = {"queries": root / "train" / "queries", "positions": root / "train" / "positions.csv"}
+    dataset = read(Source(references=root / "map.tif", tile_m=60, levels=2, **photos))
+    assert recipe_for("uav", dataset) == "uav-small"
+    run = run_here(tiny_recipe("uav"), dataset, tmp_path / "run")
+    assert run.history("fuse")[0]["count/lessons"] == 16 and find_model(run.path).refiner["fusion"]
 
 
 def test_references_that_are_no_tiles_are_scored_without_reranking(town, unbroken):
