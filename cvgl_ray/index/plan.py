@@ -157,8 +157,8 @@ class _Unplaced:
             if (ids >= 0).all():
                 references = replace(stored, paths=[self.given.paths[i] for i in ids])
                 return replace(self.task(ids, references), skipped=shard.skipped)
-        elif (ids := self._lost_rows(shard)) is not None:
-            return replace(self.task(ids), skipped=shard.skipped)
+        elif (lost := self._lost_rows(shard)) is not None:
+            return replace(self.task(lost), skipped=shard.skipped)
         raise InputError(
             f"A shard of {self.folder} is damaged, and the data given does not have its "
             f"{count(shard.rows, 'reference')} as they were, of which the first is {shard.first_path}. Give the data "
