@@ -20,7 +20,6 @@ VARIANTS = {
     "Without reciprocal retrieval": [f"{SELECTOR}.reciprocal=false"],
     "Without the coarse group": [f"{SELECTOR}={{threshold: 0, keep_start: 1, keep_middle: 1}}"],
     "Without the fine group": [f"{SELECTOR}={{consistency_threshold: 0, retain_start: 1}}"],
-    "Without CycleGAN": ["cyclegan=null"],
 }
 
 

@@ -148,7 +148,8 @@ def evaluate(
     for summary in (result.summary, *result.summary["other_splits"]):
         subset = ", a subset" if result.summary["subset"] else ""
         print(f"\n{result.summary['dataset']} {summary['split']}{subset}")
-        _print_table({summary["protocol"]: summary["metrics"], **summary["other_rules"]})
+        earlier = {f"after {step}": metrics for step, metrics in list(summary.get("steps", {}).items())[:-1]}
+        _print_table({**earlier, summary["protocol"]: summary["metrics"], **summary["other_rules"]})
         for note in summary.get("notes", ()):
             print(note)
         if unscored := summary.get("unscored_queries"):

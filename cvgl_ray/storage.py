@@ -136,8 +136,9 @@ def write_json(path: str, value: Any) -> None:
     write_bytes(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
 
 
-def read_table(path: str) -> pa.Table:
-    return pq.read_table(pa.BufferReader(read_bytes(path)))
+def read_table(path: str, columns: list[str] | None = None) -> pa.Table:
+    # An Arrow thread that still holds Python's bytes when the interpreter exits aborts the process.
+    return pq.ParquetFile(pa.BufferReader(read_bytes(path)), pre_buffer=False).read(columns, use_threads=False)
 
 
 def write_table(path: str, table: pa.Table) -> None:

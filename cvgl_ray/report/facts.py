@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from cvgl_ray import storage
 from cvgl_ray.recipes.schema import INITIAL
@@ -76,8 +75,7 @@ class Facts:
 
     def predictions(self, stage: str, *columns: str) -> pa.Table:
         """Only these columns are decoded: the references' names are most of the file."""
-        data = storage.read_bytes(self.run.file("scores", f"{stage}.predictions.parquet"))
-        return pq.ParquetFile(pa.BufferReader(data)).read(list(columns))
+        return storage.read_table(self.run.file("scores", f"{stage}.predictions.parquet"), list(columns))
 
     def outcomes(self, stage: str) -> Outcomes | None:
         """None if no test query has a true match."""

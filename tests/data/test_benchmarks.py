@@ -84,14 +84,19 @@ def test_s3_gives_what_the_disk_gives_in_few_requests(miniatures, s3_bucket, fam
     local = read(Source(mini.root))
     images = {path for split in splits(local) for path in split.queries.paths + split.references.paths}
     names = [file.name for file in storage.list_files(str(mini.root))]
-    names = [name for name in names if name not in mini.place or str(mini.root / name) in images or family == "cvact"]
+    whole = ("cvact", "visloc")  # their splits depend on images that are in none
+    names = [name for name in names if name not in mini.place or str(mini.root / name) in images or family in whole]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda name: storage.write_bytes(f"{root}/{name}", (mini.root / name).read_bytes()), names))
     with mock.patch.object(storage, "_split", wraps=storage._split) as requests:
         dataset = read(Source(root))
     assert requests.call_count <= (80 if family == "vigor" else 20)
     assert counts(dataset) == counts(local)
-    assert_true_to(mini, dataset, root)
+    if family in ("gta", "visloc"):  # matched by overlap, not by place
+        for remote, near in zip(splits(dataset), splits(local), strict=True):
+            assert (remote.queries.names, remote.pairs.tolist()) == (near.queries.names, near.pairs.tolist())
+    else:
+        assert_true_to(mini, dataset, root)
     if family == "university":  # a folder for each place
         with mock.patch.object(storage, "list_files", wraps=storage.list_files) as listings:
             digests = require_readable(dataset.train)

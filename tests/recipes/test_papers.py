@@ -40,7 +40,7 @@ def under(prefix, **values):
 
 SELF_TRAIN = (
     under("model", backbone=BASE, head="safa", attention_heads=8, shared=False, drop_path=0.2, pretrained=True)
-    | under("model", query_size=[384, 384], reference_size=[384, 384], standardize=False, turns=1)
+    | under("model", query_size=[384, 384], reference_size=[384, 384], depth=None, compass=False, turns=1)
     | under("self_train", epochs=40, lr=1e-4, lr_schedule="cosine_by_epoch", warmup_epochs=0, label_smoothing=0.1)
     | under("self_train", weight_decay=0.01, temperature=0.07, clip_value=None, trusted_share=0, anchor_only_epochs=0)
     | under("self_train.batches", size=128)
@@ -76,7 +76,7 @@ SMALL = under("model", backbone="convnext_small.fb_in22k_ft_in1k", query_size=[2
 ANCHORED = under("self_train", trusted_share=0.1, anchor_only_epochs=6)
 STEAM = (
     under("model", backbone=BASE, head="ssa", attention_heads=8, shared=True, pretrained=True)
-    | under("model", query_size=[384, 384], reference_size=[384, 384], standardize=False, turns=1)
+    | under("model", query_size=[384, 384], reference_size=[384, 384], depth=None, compass=False, turns=1)
     | under("self_train", epochs=100, lr=1e-4, label_smoothing=0, temperature=0.07, trusted_share=0)
     | under("self_train.batches", size=80, epoch="pairs")
     | under("self_train.selector", name="steam", neighbors=50, threshold=0.05, repository=True, max_age=1)

@@ -187,7 +187,8 @@ def test_photos_of_known_position_train_on_their_map(town, tmp_path):
     dataset = read(Source(references=root / "map.tif", tile_m=60, levels=2, **photos))
     assert recipe_for("uav", dataset) == "uav-small"
     run = run_here(tiny_recipe("uav"), dataset, tmp_path / "run")
-    assert run.history("fuse")[0]["count/lessons"] == 16 and find_model(run.path).refiner["fusion"]
+    # Of 32 photos a fifth is set aside for scoring, and half of the rest are kept from the encoder.
+    assert run.history("fuse")[0]["count/lessons"] == 12 and find_model(run.path).refiner["fusion"]
 
 
 def test_references_that_are_no_tiles_are_scored_without_reranking(town, unbroken):
