@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -86,10 +86,11 @@ class Engine:
         mine = ids[collectives.shard(len(ids))]
         # A worker with no share still embeds one image, to learn the descriptor's length.
         batches = self._batches(mine if len(mine) else ids[:1], view)
+        stream = self.feed.stream(images, self.encoder.architecture.size(view), batches)
         wholes: list[torch.Tensor] = []
         done = 0
         with torch.no_grad(), self.autocast():  # one autocast scope, so the weights are cast once
-            for batch, pixels in zip(batches, self.pixels(images, view, batches), strict=True):
+            for batch, pixels in zip(batches, stream, strict=True):
                 with torch.autocast(self.device.type, enabled=False):
                     prepared = prepare(pixels, batch) if prepare else to_float(pixels)
                 parts = self._padded(prepared, view, refiner)
@@ -99,9 +100,6 @@ class Engine:
                 done += len(batch)
                 advance(len(batch) * collectives.world_size())
         return [whole[: len(mine)] for whole in wholes]
-
-    def pixels(self, images: Images, view: View, batches: list[np.ndarray]) -> Iterator[torch.Tensor]:
-        return self.feed.stream(images, self.encoder.architecture.size(view), batches)
 
     def _batch_size(self, view: View) -> int:
         """On a CPU, few enough images for the activations to stay near the cache; on a GPU, enough to fill it."""

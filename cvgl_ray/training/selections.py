@@ -34,11 +34,3 @@ def write(stage_folder: str, epoch: int, selection: Selection, nearest: Neighbor
     storage.write_table(
         path_of(stage_folder, epoch), pa.table({"step": step, "query": rows[:, 0], "reference": rows[:, 1]})
     )
-
-
-def read(stage_folder: str, epoch: int) -> dict[str, np.ndarray]:
-    """The (n, 2) query and reference ids after each step that left any, in order."""
-    table = storage.read_table(path_of(stage_folder, epoch))
-    names = table["step"].cast(pa.string()).to_numpy()
-    rows = np.column_stack([table["query"].to_numpy(), table["reference"].to_numpy()]).astype(np.int64)
-    return {name: rows[names == name] for name in dict.fromkeys(names)}

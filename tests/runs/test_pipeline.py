@@ -140,7 +140,9 @@ def test_diagnostics_equal_a_count_by_file_name(tmp_path):
         for view in ("queries", "references")
     )
     row = diagnosed(run)[1]
-    for step, pairs in selections.read(run.stage("self_train"), 2).items():
+    stored = storage.read_table(selections.path_of(run.stage("self_train"), 2)).to_pylist()
+    for step in {entry["step"] for entry in stored}:
+        pairs = [(entry["query"], entry["reference"]) for entry in stored if entry["step"] == step]
         right = sum((queries[q], references[r]) in truth for q, r in pairs)
         assert row[f"precision/{step}"] == pytest.approx(100 * right / len(pairs))
         assert row[f"coverage/{step}"] == pytest.approx(100 * len(pairs) / 32)
