@@ -6,6 +6,7 @@ python -m benchmarks.neighbors --queries 35532 --width 8192
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib.util
 import json
 import math
@@ -50,20 +51,9 @@ def descriptors(kind: str, queries: int, references: int, width: int) -> tuple[t
 
 
 def dense_numpy(right: torch.Tensor) -> OneWay:
-    """UCVGL's way: each direction's whole matrix on the host."""
+    """UCVGL's way: each direction's whole matrix on the host, and its arg-max. It is spared its runners-up."""
     gallery = right.cpu().numpy()
-
-    def best(scores: np.ndarray, count: int) -> np.ndarray:
-        if count == 1:
-            return scores.argmax(1)[:, None]
-        ids = np.argpartition(scores, -count, axis=1)[:, -count:]
-        return np.take_along_axis(ids, np.argsort(-np.take_along_axis(scores, ids, 1), axis=1), 1)
-
-    def search(left: torch.Tensor, count: int) -> np.ndarray:
-        scores = left.cpu().numpy() @ gallery.T
-        return np.concatenate([best(scores[start : start + CHUNK], count) for start in range(0, len(scores), CHUNK)])
-
-    return search
+    return lambda left, k: (left.cpu().numpy() @ gallery.T).argmax(1)[:, None]
 
 
 def chunked_torch(right: torch.Tensor) -> OneWay:
@@ -75,9 +65,16 @@ def faiss_flat(right: torch.Tensor) -> OneWay:
 
     index: faiss.Index = faiss.IndexFlatIP(right.shape[1])
     if right.is_cuda and faiss.get_num_gpus():
-        index = faiss.index_cpu_to_gpu(faiss.StandardGpuResources(), right.device.index, index)
+        index = faiss.index_cpu_to_gpu(_gpu_resources(), right.device.index, index)
     index.add(right.cpu().numpy())
     return lambda left, k: index.search(left.cpu().numpy(), k)[1]
+
+
+@functools.cache
+def _gpu_resources() -> object:
+    import faiss
+
+    return faiss.StandardGpuResources()
 
 
 BASELINES = {"numpy": dense_numpy, "torch": chunked_torch, "faiss": faiss_flat}

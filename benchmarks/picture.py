@@ -18,7 +18,7 @@ from cvgl_ray.demo import Demonstrated, locate_example
 from cvgl_ray.geo.mercator import to_world, unit_m
 from cvgl_ray.geo.warping import UNIT_SQUARE
 from cvgl_ray.index.atlas.reading import Atlas
-from cvgl_ray.index.photos import read_photo
+from cvgl_ray.index.photos import Shot
 from cvgl_ray.report.fixes.imagery import aligned_crop
 
 _SIZE = (256, 256)
@@ -34,7 +34,7 @@ def draw(shown: Demonstrated) -> Figure:
     left, right = figure.subfigures(1, 2, width_ratios=(0.46, 0.54))
     _draw_map(left.subplots(), atlas, [fix for fix, _ in placed])
     for number, (axes, (fix, error_m)) in enumerate(zip(right.subplots(3, 4).reshape(6, 2), placed, strict=False), 1):
-        _show(axes[0], read_photo(f"{shown.photos}/{fix.file}", _SIZE), f"Photo {number}")
+        _show(axes[0], Shot(f"{shown.photos}/{fix.file}").resized(_SIZE), f"Photo {number}")
         _show(axes[1], aligned_crop(atlas, fix.alignment, _SIZE), f"Map, {error_m:.1f} m off")
     return figure
 

@@ -26,6 +26,7 @@ from cvgl_ray.runs.setup import RunSetup, is_complete, publish_model
 from cvgl_ray.runtime import cluster
 from cvgl_ray.runtime.display import Display
 from cvgl_ray.runtime.tracking import tracked
+from cvgl_ray.settings import require_some
 from cvgl_ray.training.settings import Projection
 
 T = TypeVar("T")
@@ -69,6 +70,7 @@ def train(
 
     `recipe` is a built-in one's name, a YAML file, or `pplr`, `steam` or `uav` for the method's recipe for the data.
     """
+    require_some("--workers", workers)
     source, folder = Source(**data), resolve(out, "--out")
     with Display(quiet=quiet) as display:
         setup = RunSetup(*recipe_and_data(str(recipe), overrides, source, display, folder), display.say)
@@ -104,6 +106,7 @@ def evaluate(
 
     With `index` in place of `model`, only the queries are embedded, and the gallery is all that the index holds.
     """
+    require_some("--workers", workers)
     if model is None and index is None:
         raise InputError("Give what is to be scored: --model RUN or --index INDEX.")
     opened, path = None if index is None else Index(index), resolve(out, "--out")
@@ -184,8 +187,6 @@ def recipe_and_data(
 
 
 def _on_cluster(work: Callable[[Any], T], title: str, workers: int | None, needs: list[str], display: Display) -> T:
-    if workers is not None and workers < 1:
-        raise InputError(f"--workers {workers}: at least one is needed.")
     cluster.connect()
     from cvgl_ray.runtime.team import choose_team  # only now, as Ray reads its settings on import
     from cvgl_ray.runtime.workers import run_on_workers

@@ -23,11 +23,12 @@ from cvgl_ray.index.fixes import Fix, check_path, write_fixes
 from cvgl_ray.index.manifest import MANIFEST, MODEL, Shard
 from cvgl_ray.index.photos import list_photos
 from cvgl_ray.index.plan import Task
-from cvgl_ray.index.stored import Index
+from cvgl_ray.index.stored import Index, is_trained
 from cvgl_ray.models.settings import Size
 from cvgl_ray.models.stored import StoredModel, find_model
 from cvgl_ray.runtime import cluster
 from cvgl_ray.runtime.display import Display
+from cvgl_ray.settings import require_some
 
 if TYPE_CHECKING:
     from cvgl_ray.index.locator import HintOptions
@@ -65,8 +66,7 @@ def build_index(
     folder, weights = resolve(out, "--out"), resolve(align_weights, "--align-weights")
     if weights and not storage.exists(weights):
         raise InputError(f"There is no file {weights} (--align-weights).")
-    if workers is not None and workers < 1:
-        raise InputError(f"--workers {workers}: at least one is needed.")
+    require_some("--workers", workers)
     stored = None
     if model is not None or (folder and storage.exists(storage.join(folder, MANIFEST))):
         stored = find_model(resolve(model, "--model") or storage.join(folder or "", MODEL))
@@ -120,7 +120,7 @@ def locate(
     """
     if not 0.001 <= every_s < math.inf:
         raise InputError(f"--every-s {every_s}: give the seconds between a video's frames, at least 0.001.")
-    found = list_photos([photos] if isinstance(photos, str | os.PathLike) else photos)
+    found, notes = list_photos([photos] if isinstance(photos, str | os.PathLike) else photos)
     opened = Index(index)
     name = f"{posixpath.basename(opened.folder)}-{formats.digest([opened.folder, found.paths])[:6]}.csv"
     path = resolve(out, "--out") or storage.join(storage.home(), "fixes", name)
@@ -138,6 +138,8 @@ def locate(
     write = functools.partial(write_fixes, fixes=fixes, planar=opened.planar, aligned=locator.atlas is not None)
     try:
         with Display(quiet=quiet) as display:
+            for note in notes:
+                display.say(note)
             for fix, photo, done in answers(locator, found, flight, every_s, hints):
                 fixes.append(fix)
                 if album:
@@ -214,7 +216,7 @@ def _getting_weights(weights: str | None) -> Iterator[None]:
 
 
 def _crew(model: StoredModel, workers: int | None, display: Display) -> Crew:
-    if model.architecture != ARCHITECTURE or workers or os.environ.get("RAY_ADDRESS"):
+    if is_trained(model) or workers or os.environ.get("RAY_ADDRESS"):
         return _OnDemand(workers, display.say)
     from cvgl_ray.index.builtin import ThisProcess
 

@@ -48,6 +48,23 @@ def endpoint() -> str | None:
     return _service().endpoint
 
 
+def session() -> Any:
+    """Of boto3, with its credentials found."""
+    service = _service()
+    with _creating:
+        service.session.get_credentials()
+    return service.session
+
+
+def settings() -> object:
+    """The same object for as long as the AWS settings are the same."""
+    return _service()
+
+
+def ca_bundle() -> str | None:
+    return _service().session._session.get_config_variable("ca_bundle")
+
+
 def filesystem(uri: str) -> pafs.FileSystem:
     return _filesystem(_service(), split(uri)[0])
 
@@ -170,11 +187,10 @@ def _filesystem(service: _Service, bucket: str) -> pafs.FileSystem:
     region = region or (
         (service.session.region_name or "us-east-1") if service.endpoint else pafs.resolve_s3_region(bucket)
     )
-    authority = service.session._session.get_config_variable("ca_bundle")
     return pafs.S3FileSystem(
         endpoint_override=service.endpoint,
         region=region,
         connect_timeout=5,
         request_timeout=_TIMEOUT_S,
-        tls_ca_file_path=authority,
+        tls_ca_file_path=ca_bundle(),
     )

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
+from cvgl_ray.errors import InputError
+
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -23,6 +25,11 @@ class Settings(BaseModel):
                 advice = suggest(str(key), cls.model_fields) or f" The keys here are {', '.join(cls.model_fields)}."
                 raise PydanticCustomError("unknown_key", "no such key.{advice}", {"key": str(key), "advice": advice})
         return values
+
+
+def require_some(option: str, number: int | None) -> None:
+    if number is not None and number < 1:
+        raise InputError(f"{option} {number}: at least one is needed.")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -42,7 +42,7 @@ def absolute(path: str | os.PathLike[str]) -> str:
             f"{text}: a path is stored with the run, so it must not hold credentials. "
             "Give them as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or by a profile or a role."
         )
-    return text.rstrip("/") if is_s3(text) else str(Path(text).expanduser().resolve())
+    return text.rstrip("/") if is_s3(text) else os.path.realpath(os.path.expanduser(text))  # noqa: PTH111
 
 
 def join(root: str, *parts: str) -> str:
@@ -122,19 +122,31 @@ def open_file(path: str) -> pa.NativeFile:
     return _request(path, pafs.FileSystem.open_input_file) if is_s3(path) else pa.memory_map(path)
 
 
+def download(path: str, target: str) -> None:
+    """Copy a file of any size to a local one."""
+
+    def copy(partial: Path) -> None:
+        with open_file(path) as source:
+            source.download(str(partial))
+
+    _write_whole(target, lambda partial: patiently(path, lambda: copy(partial)))
+
+
+def read_range(path: str, file: pa.NativeFile, start: int, length: int) -> bytes:
+    """`file` is `path` as `open_file` gave it."""
+    return patiently(path, lambda: file.read_at(length, start))
+
+
+def patiently(path: str, request: Callable[[], T]) -> T:
+    """Repeated while S3 is away, if `path` is there."""
+    return s3.patiently(path, request) if is_s3(path) else request()
+
+
 def write_bytes(path: str, data: bytes | memoryview | pa.Buffer) -> None:
     if is_s3(path):
         s3.patiently(path, lambda: s3.upload(path, data))
-        return
-    target = Path(path)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    with _needing_room(path):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(data)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+    else:
+        _write_whole(path, lambda partial: partial.write_bytes(data))
 
 
 def flush(folder: str) -> None:
@@ -178,6 +190,18 @@ def remove(path: str) -> None:
         _request(path, pafs.FileSystem.delete_dir if is_folder(path) else pafs.FileSystem.delete_file)
 
 
+def _write_whole(path: str, write: Callable[[Path], object]) -> None:
+    target = Path(path)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    with _needing_room(path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            write(partial)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
 def _sync(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -219,13 +243,17 @@ def _entries(folder: str, recursive: bool) -> list[tuple[str, pafs.FileInfo]]:
     def entries(filesystem: pafs.FileSystem, inner: str) -> list[tuple[str, pafs.FileInfo]]:
         inner = inner.rstrip("/")
         infos = filesystem.get_file_info(pafs.FileSelector(inner, recursive=recursive, allow_not_found=True))
-        return [(info.path[len(inner) + 1 :], info) for info in infos]
+        named = []
+        for info in infos:
+            with contextlib.suppress(UnicodeDecodeError):  # none of ours has such a name, and images' are checked
+                named.append((info.path[len(inner) + 1 :], info))
+        return named
 
     return _request(folder, entries)
 
 
 def _request(path: str, action: Callable[[pafs.FileSystem, str], T]) -> T:
-    return s3.patiently(path, lambda: action(*_split(path))) if is_s3(path) else action(*_split(path))
+    return patiently(path, lambda: action(*_split(path)))
 
 
 def _split(path: str) -> tuple[pafs.FileSystem, str]:

@@ -19,6 +19,7 @@ from cvgl_ray.runtime import cluster
 from cvgl_ray.runtime.display import Display
 from cvgl_ray.runtime.sweep_tracking import Children
 from cvgl_ray.runtime.tracking import tracked_sweep
+from cvgl_ray.settings import require_some
 from cvgl_ray.sweeps.defaults import default_space
 from cvgl_ray.sweeps.folder import SweepFolder
 from cvgl_ray.sweeps.objective import LABEL_FREE, Objective
@@ -70,9 +71,8 @@ def sweep(
     `space` is a ready space's name, a YAML file, or what such a file holds. `workers` are those of each trial, and
     `parallel` is how many trials run at once.
     """
-    for option, number in (("--workers", workers), ("--parallel", parallel)):
-        if number is not None and number < 1:
-            raise InputError(f"{option} {number}: at least one is needed.")
+    require_some("--workers", workers)
+    require_some("--parallel", parallel)
     source, path, fixed = Source(**data), resolve(out, "--out"), as_mapping(overrides)
     given, aim = None if space is None else load_space(space), Objective.named(objective)
     with Display(quiet=quiet) as display:

@@ -32,6 +32,12 @@ def test_recipes_are_listed_and_printed_resolved():
     assert yaml.safe_load(cvgl("recipes", "pplr-cvact", "seed=7").stdout)["seed"] == 7
 
 
+def test_text_that_the_terminal_cannot_show_is_escaped(tmp_path, monkeypatch):
+    (tmp_path / "mine.yaml").write_text("extends: steam-small\ndescription: Zürich", encoding="utf-8")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert r"Z\xfcrich" in cvgl("recipes", tmp_path / "mine.yaml").stdout
+
+
 def test_check_counts_what_it_finds(tmp_path):
     root = make_miniature("cvusa", tmp_path)
     assert "35,532" in cvgl("check", root).stdout

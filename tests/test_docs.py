@@ -1,4 +1,4 @@
-"""The docs' commands are valid and their links lead somewhere. Those that need no training are run."""
+"""The docs' commands are valid and their links lead somewhere. test_docs_run.py runs them."""
 
 import re
 import shlex
@@ -6,13 +6,10 @@ from pathlib import Path
 
 import pytest
 from typer.main import get_command
-from typer.testing import CliRunner
 
-import cvgl_ray
 from cvgl_ray.cli import app
 from cvgl_ray.recipes.choice import METHODS
 from cvgl_ray.recipes.loading import load_recipe
-from tests.align import scene
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -43,18 +40,3 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
-
-
-def test_page_about_your_own_map_runs_as_written(tmp_path, monkeypatch):
-    page = ROOT / "docs/your-map.md"
-    monkeypatch.chdir(tmp_path)
-    scene.write_map(tmp_path / "map.tif", scene.town()[:400, :400])
-    Path("flight").mkdir()
-    scene.save_tagged("flight/0001.jpg", scene.photo(-100, 100, 60))
-    for words in commands(page):
-        assert CliRunner().invoke(app, words).exit_code == 0
-    assert '"status": "fix"' in Path("fixes.geojson").read_text() and Path("fixes.html").exists()
-    names = {"cvgl_ray": cvgl_ray, "Path": Path}
-    for code in blocks(page, "python"):
-        exec(code, names)
-        assert scene.off_m(names.pop("fix"), -100, 100) < 1

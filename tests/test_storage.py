@@ -64,17 +64,19 @@ def test_endpoint_and_keys_may_come_from_a_profile(s3_bucket, tmp_path, monkeypa
 def test_requests_wait_for_s3_to_come_back(fault, s3_bucket, s3_gate, caplog):
     folder = f"{s3_bucket}/{fault}"
     storage.write_bytes(f"{folder}/old", b"old")
+    opened = storage.open_file(f"{folder}/old")
     s3_gate.fault = fault
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(4) as pool:
         try:
+            part = pool.submit(storage.read_range, folder, opened, 1, 2)
             read = pool.submit(storage.read_bytes, f"{folder}/old")
             written = pool.submit(storage.write_bytes, f"{folder}/new", b"new")
             listed = pool.submit(storage.list_visible, folder)
-            wait_until(lambda: s3_gate.turned_away > 15 or read.done() or written.done())  # the libraries try 3 times
+            wait_until(lambda: s3_gate.turned_away > 20 or read.done() or written.done())  # the libraries try 3 times
         finally:
             s3_gate.fault = None
     assert read.result() == b"old" and written.result() is None and "old" in listed.result()
-    assert storage.read_bytes(f"{folder}/new") == b"new"
+    assert storage.read_bytes(f"{folder}/new") == b"new" and part.result() == b"ld"
     assert "S3 is not answering" in caplog.text
 
 

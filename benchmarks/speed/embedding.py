@@ -28,16 +28,20 @@ def embedding(bench: Bench) -> Iterator[Figure]:
     images = pictures.write_pairs(bench.folder / "pairs", count)[1]
     work, flops = f"Embedding {count:,} files, {backbone} at {side}", count * isolated(forward_flops, model)
     found = {name: isolated(_ours, bench.device, model, images, precision) for name, precision in OURS.items()}
+    if bench.on_gpu:
+        found["ours uncompiled, as in a short run"] = isolated(_ours, bench.device, model, images, "auto", False)
     found |= {way.name: isolated(_released, bench.device, model, images, way) for way in released.ways(bench.device)}
     for name, (seconds, descriptors) in found.items():
         yield Figure(work, name, seconds, flops, pictures.agreement(descriptors, found["ours"][1]))
 
 
-def worker_engine(worker: Worker, model: StoredModel, precision: Precision, cache_gb: float) -> Engine:
+def worker_engine(
+    worker: Worker, model: StoredModel, precision: Precision, cache_gb: float, long: bool = True
+) -> Engine:
     """As a worker sets it up for a run of real length."""
     hardware.keep_freed_memory()
     torch.backends.cudnn.benchmark = True
-    return worker.engine(model, precision, Speed(cache_gb=cache_gb), images=10**7)
+    return worker.engine(model, precision, Speed(cache_gb=cache_gb), images=10**7 * long)
 
 
 def forward_flops(model: StoredModel) -> int:
@@ -45,8 +49,10 @@ def forward_flops(model: StoredModel) -> int:
     return flops_of(lambda: branch(torch.zeros(1, 3, *model.architecture.query_size)))
 
 
-def _ours(device: torch.device, model: StoredModel, images: Images, precision: Precision) -> tuple[float, np.ndarray]:
-    engine = worker_engine(Worker(device), model, precision, cache_gb=0)
+def _ours(
+    device: torch.device, model: StoredModel, images: Images, precision: Precision, long: bool = True
+) -> tuple[float, np.ndarray]:
+    engine = worker_engine(Worker(device), model, precision, 0, long)
     return _best(lambda: engine.embed_shard(images, "reference"))
 
 

@@ -41,14 +41,15 @@ class Task:
     references: Images
     folder: Path
 
-    def first_batch(self) -> Task:
-        rows = slice(self.settings.batches.size)
+    def warm_up(self, device: torch.device) -> Task:
+        """Enough pairs for every shape to be compiled and tuned."""
+        rows = slice(2 * released.EMBED_BATCH if device.type == "cuda" else self.settings.batches.size)
         queries, references = (Images(view.paths[rows], view.digests[rows]) for view in (self.queries, self.references))
         return replace(self, queries=queries, references=references)
 
 
 def epoch(bench: Bench) -> Iterator[Figure]:
-    task = _task(bench, bench.sized(cpu=96, gpu=20_480, tiny=8))
+    task = _task(bench, bench.sized(cpu=96, gpu=4096, tiny=8))
     flops = 2 * len(task.queries) * 4 * isolated(forward_flops, task.model)  # a backward pass counts as two
     for name, precision in OURS.items():
         seconds, remark = isolated(_without_ray, bench.device, task, precision, 64)
@@ -107,7 +108,7 @@ def _ours(
         return seconds, f"{history['count/selected']:,} pairs found, {history['steps']} steps; {parts}"
 
     # What only a run's first epoch pays for: compiling, and filling the cache or starting Ray Data's processes.
-    run(task.first_batch())
+    run(task.warm_up(worker.device))
     for images in (task.queries, task.references):
         batches = np.array_split(np.arange(len(images)), len(images) // task.settings.batches.size)
         for _ in engine.feed.stream(images, task.model.architecture.query_size, batches):
@@ -141,7 +142,7 @@ def _released(device: torch.device, task: Task, way: released.Way) -> tuple[floa
             seconds, (found, steps) = timed(lambda: trainer.epoch(*paths, Path(folder, "checkpoint.pth")))
         return seconds, f"{found:,} pairs found, {steps} steps"
 
-    run(task.first_batch())
+    run(task.warm_up(device))
     return run(task)
 
 

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from benchmarks.speed import pictures, released
 from benchmarks.speed.bench import Bench, Figure, flops_of, isolated, timed
 from benchmarks.speed.embedding import OURS
+from cvgl_ray import hardware
 from cvgl_ray.data.augment.apply import to_float
 from cvgl_ray.geo.tiles import CORNERS, Tiles
 from cvgl_ray.localize.matcher import Matcher
@@ -63,7 +64,8 @@ class _Scene:
 def _ours(
     device: torch.device, model: StoredModel, count: int, shortlist: int, precision: Precision
 ) -> tuple[float, Refined]:
-    """As a `Locator` does it: uncompiled, and with the allocator as the caller has it."""
+    """A `Locator`'s arithmetic, uncompiled. Like the plain way, it reads no file and has the gallery at hand."""
+    hardware.keep_freed_memory()
     scene, engine = (
         _Scene(device, model, count, shortlist),
         Worker(device).engine(model, precision, Speed(cache_gb=0), 0),
@@ -83,7 +85,7 @@ def _plain_locator(
 ) -> Callable[[], Refined]:
     """timm's model, one product, and our refiner with a plain transformer: the paper's code is not released."""
     scene = _Scene(device, model, count, shortlist)
-    net, refiner = scene.branch.net.to(device), scene.refiner.place(device, dtype)
+    net, refiner = scene.branch.net.to(device), scene.refiner.place(device, dtype).eval()
     refiner.matcher.encode = functools.partial(_encode_plainly, refiner.matcher)
     mean, std = (torch.tensor(values, device=device) for values in (scene.branch.mean, scene.branch.std))
 

@@ -44,7 +44,8 @@ def ways(device: torch.device) -> list[Way]:
     """Sample4Geo's autocast does nothing on a CPU. There, the second way shows what precision alone gives."""
     ucvgl = Way("UCVGL's", torch.float32, 16, mines_on_host=True)
     if device.type == "cuda":
-        return [ucvgl, Way("Sample4Geo's", torch.float16, 4, mines_on_host=False)]
+        loaders = {"Sample4Geo's": 4, "Sample4Geo's with a loader a core": 32}
+        return [ucvgl, *(Way(name, torch.float16, count, mines_on_host=False) for name, count in loaders.items())]
     return [ucvgl, Way("UCVGL's with bfloat16 autocast", torch.bfloat16, 16, mines_on_host=True)]
 
 

@@ -12,6 +12,9 @@ spec:
     rayVersion: "2.61.0"  # KubeRay turns tokens on only if this says 2.52 or later
     authOptions:
       mode: token
+    enableInTreeAutoscaling: true  # which tells the job that lost pods are being replaced
+    autoscalerOptions:
+      version: v2
     headGroupSpec:
       serviceType: ClusterIP
       rayStartParams:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -53,6 +54,12 @@ class Templates:
         zooms, headings_deg = np.array(list(itertools.product(_ZOOMS * frame.spread, HEADINGS_DEG))).T
         return Templates(weights.to(describer.whiten.weight), headings_deg, zooms)
 
+    @functools.cached_property
+    def in_bytes(self) -> tuple[torch.Tensor, float]:
+        """The weights, transposed, as int8; and what one unit stands for."""
+        unit = float(self.weights.abs().max()) / 127
+        return (self.weights.float() / unit).round().char().T, unit
+
     def facing(self, heading_deg: float, tolerance_deg: float) -> Templates:
         kept = np.abs((self.headings_deg - heading_deg + 180) % 360 - 180) <= tolerance_deg
         return Templates(self.weights[torch.from_numpy(kept)], self.headings_deg[kept], self.zooms[kept])
@@ -64,7 +71,7 @@ def propose(templates: Templates, regions: list[tuple[Field, np.ndarray]], count
     found = np.empty((0, 6))  # score, x, y, template, side, mosaic
     for field, ids in regions:
         cells = field.cells()
-        for some, scores in _scores(templates.weights, cells, ids):
+        for some, scores in _scores(templates, cells, ids):
             rows, columns = np.nonzero(scores > floor)
             same = np.broadcast_to([photo_side(field.level), field.mosaic], (len(rows), 2))
             new = np.column_stack([scores[rows, columns], cells.centres[some[rows]], columns, same])
@@ -78,13 +85,12 @@ def propose(templates: Templates, regions: list[tuple[Field, np.ndarray]], count
     return poses.take(poses.distinct(count, _APART))
 
 
-def _scores(weights: torch.Tensor, cells: Cells, ids: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _scores(templates: Templates, cells: Cells, ids: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Some of `ids` at a time, and their (M, P) correlations with the templates."""
+    weights, (small, unit) = templates.weights, templates.in_bytes
     features = torch.from_numpy(cells.features).to(weights.device)
     count, channels = features.shape
     in_bytes = not weights.is_cuda and torch.cpu._is_vnni_supported()  # thrice as fast with these instructions only
-    unit = float(weights.abs().max()) / 127
-    small = (weights.float() / unit).round().char().T
     runs = features.as_strided((count - _SPAN + 1, _SPAN * channels), (channels, 1))  # each row of each template
     down = np.arange(-REACH, REACH + 1)
     at_once = _CELLS_AT_ONCE * (64 if weights.is_cuda else 1)

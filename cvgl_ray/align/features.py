@@ -44,7 +44,7 @@ class Describer(nn.Module):
 
     def _cells(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         pixels, cover = _even_contrast(images.to(self.whiten.weight.device))
-        cells = self.backbone(
+        cells, _ = self.backbone(
             torch.addcmul(self.backbone.mean, pixels.to(self.whiten.weight), self.backbone.std), False
         )
         return F.rms_norm(cells, (CHANNELS,)).unflatten(1, cover.shape[1:]), cover

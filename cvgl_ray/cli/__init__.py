@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -69,6 +70,8 @@ def _run(application: typer.Typer) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as for Ctrl-C: release the lease, end the workers
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # it would report SIGTERM as a crash
     gc.set_threshold(50_000)  # at the default, a fifth of the time to import torch and Ray goes to collecting nothing
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show is no reason to stop
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         application()
     except SystemExit as end:

@@ -78,9 +78,13 @@ def locate(
         raise CvglError(" ".join(["Stopped.", *getattr(interruption, "__notes__", ())])) from None
     for fix in located.fixes[:_ROWS_SHOWN]:
         name = fix.file if fix.time_s is None else f"{fix.file} at {fix.time_s:g} s"
-        place = f"{fix.x:.1f}, {fix.y:.1f}" if fix.x is not None else fix.reason or f"{fix.lat:.6f}, {fix.lon:.6f}"
+        place = fix.reason
+        if fix.status == "fix":
+            place = f"{fix.lat:.6f}, {fix.lon:.6f}" if fix.x is None else f"{fix.x:.1f}, {fix.y:.1f}"
         radius = "" if fix.radius_m is None else f" within {fix.radius_m:.1f} m"
         print(f"{name}  {fix.status}  {place}{radius}  {fix.reference or ''}".rstrip())
+    if caveat := next((fix.reason for fix in located.fixes if fix.status == "fix"), None):
+        print(caveat)
     if offsets_m := [offset_m for fix in located.fixes if (offset_m := fix.gps_offset_m) is not None]:
         median_m, most_m = statistics.median(offsets_m), max(offsets_m)
         print(f"Against {len(offsets_m):,} GPS tags: a median of {median_m:.1f} m apart, and at most {most_m:.1f} m.")

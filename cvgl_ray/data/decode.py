@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
-from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
 from cvgl_ray import storage
 from cvgl_ray.data.views import parse_view
 from cvgl_ray.errors import InputError
+
+Reader = Callable[[str], bytes]
 
 MAX_PIXELS = 250_000_000
 """The largest image that is read: above a 200-megapixel camera's frame, and 1 GB when decoded."""
@@ -21,6 +23,8 @@ if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit would warn from 89 
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 TiffImagePlugin.READ_LIBTIFF = True  # Pillow's own reader garbles 16-bit colour that is stored band by band
+
+_FULL_RANGE = 2**14
 
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP")
 
@@ -49,23 +53,26 @@ def decode(data: bytes, size: tuple[int, int]) -> np.ndarray:
         if file.format in ("JPEG", "MPO"):
             stored = (height, width) if _orientation(file) >= 5 else (width, height)
             file.draft(None, (round(stored[0] * _DRAFT_MARGIN), round(stored[1] * _DRAFT_MARGIN)))
+        deep_colour = file.mode == "RGB" and any(";16" in str(tile[3]) for tile in file.tile)
         file.load()
         # Asked after loading, since Pillow turns a TIFF as it loads and then clears the tag.
         orientation = _orientation(file)
         image = _to_rgb(file)
         if orientation in _UPRIGHT:
             image = image.transpose(_UPRIGHT[orientation])
+        if deep_colour and np.asarray(image).max() < _FULL_RANGE >> 8:  # Pillow keeps only the upper bytes
+            image = _from_all_bits(data) or image
     return np.array(image.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3.0))
 
 
-def read_image(path: str, size: tuple[int, int]) -> np.ndarray:
+def read_image(path: str, size: tuple[int, int], read: Reader = storage.read_bytes) -> np.ndarray:
     """`decode` of a local or S3 file, or a tile or simulated view rendered. The InputError names the file."""
     try:
         if view := parse_view(path):
             from cvgl_ray.data.render import render  # only maps need GDAL
 
             return render(view, size)
-        return decode(storage.read_bytes(path), size)
+        return decode(read(path), size)
     except FileNotFoundError:
         raise InputError(f"Cannot read {path}: there is no such file.") from None
     except (InputError, OSError) as error:
@@ -77,15 +84,16 @@ def file_of(path: str) -> str:
     return view.file if (view := parse_view(path)) else path
 
 
-def read_size(path: str) -> tuple[int, int] | None:
+def read_size(path: str, read: Reader = storage.read_bytes) -> tuple[int, int] | None:
     """The upright image's height and width, or None if the file is no image."""
     try:
         if view := parse_view(path):
             from cvgl_ray.data.render import natural_size
 
             return natural_size(view)
-        with _opened(storage.read_bytes(path)) as file:
-            return file.size if _orientation(file) >= 5 else (file.height, file.width)
+        with _opened(read(path)) as file:
+            on_its_side = file.format != "TIFF" and _orientation(file) >= 5  # Pillow gives a TIFF's upright size
+            return file.size if on_its_side else (file.height, file.width)
     except (InputError, OSError):
         return None
 
@@ -104,7 +112,7 @@ def find_fault(data: bytes) -> str | None:
 
 
 @contextlib.contextmanager
-def _opened(data: bytes) -> Iterator[Image.Image]:
+def _opened(data: bytes) -> Iterator[ImageFile.ImageFile]:
     too_large = f"it has more than {MAX_PIXELS:,} pixels, the limit for one image"
     if not data:
         raise InputError("the file is empty")
@@ -134,11 +142,28 @@ def _orientation(image: Image.Image) -> int:
     return value if isinstance(value, int) and value in _UPRIGHT else 1
 
 
+def _white(values: np.ndarray) -> int:
+    """Of 16-bit values. A sensor of 10 to 14 bits fills only the lower ones."""
+    brightest = int(values.max())
+    return 65_535 if brightest >= _FULL_RANGE else max(2 ** brightest.bit_length() - 1, 255)
+
+
+def _in_bytes(values: np.ndarray, white: int) -> Image.Image:
+    return Image.fromarray(np.clip(values * (255 / white) + 0.5, 0, 255).astype(np.uint8))
+
+
+def _from_all_bits(data: bytes) -> Image.Image | None:
+    import cv2  # few files need it
+
+    values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)  # upright
+    return None if values is None else _in_bytes(values[..., ::-1], _white(values))
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        scale = 1 / 257 if image.mode != "F" else 255 if values.max() <= 1 else 1
-        image = Image.fromarray(np.clip(values * scale + 0.5, 0, 255).astype(np.uint8))
+        white = _white(values) if image.mode != "F" else 1 if values.max() <= 1 else 255
+        image = _in_bytes(values, white)
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     # Only wholly transparent pixels go black: the "alpha" of aerial imagery is often its infrared band.

@@ -14,41 +14,21 @@ import numpy as np
 
 from cvgl_ray import storage
 from cvgl_ray.data.dataset import Collection, Dataset, Split
-from cvgl_ray.data.overlaps import overlap_split, overlaps_of, photo_footprints
-from cvgl_ray.data.tables import TableError, read_cameras, read_pairs, read_positions
+from cvgl_ray.data.listing import is_image, list_names, unread_pictures
+from cvgl_ray.data.overlaps import with_footprints
+from cvgl_ray.data.tables import TableError, read_pairs, read_positions
 from cvgl_ray.data.views import parse_view
 from cvgl_ray.data.wording import count, some
 from cvgl_ray.errors import InputError
-from cvgl_ray.geo.tiles import Tiles
-
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp")
-
-# Pictures that are not read. Unlike notes and sidecar files, they are worth a remark.
-_OTHER_PICTURES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".gif", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 
 # A folder with no such name holds no map: a map's own format, a world file or GDAL's sidecar, or an XYZ tile.
 _MAP_SIGNS = re.compile(
-    r"\.(tiff?|jp2|mbtiles|vrt|wld|[a-z]{2,4}w|aux\.xml)$|(^|/)\d+/\d+/\d+(@2x)?\.\w+$", re.IGNORECASE
+    r"\.(tiff?|jp2|mbtiles|gpkg|vrt|wld|[a-z]{2,4}w|aux\.xml)$|(^|/)\d+/\d+/\d+(@2x)?\.\w+$", re.IGNORECASE
 )
-_MAP_SUFFIX = re.compile(r"\.(tiff?|jp2|mbtiles|vrt|jpe?g|png)$", re.IGNORECASE)
+_MAP_SUFFIX = re.compile(r"\.(tiff?|jp2|mbtiles|gpkg|vrt|jpe?g|png)$", re.IGNORECASE)
 
 TilingOptions = Mapping[str, Any]
 """Fields of `cvgl_ray.geo.pyramid.Tiling`."""
-
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES)
-
-
-def list_names(folder: str) -> list[str]:
-    """The visible files below `folder`, from one listing."""
-    try:
-        names = storage.list_visible(folder)
-    except OSError as error:
-        raise InputError(f"Cannot list {folder}: {error}") from None
-    if odd := [name for name in names if not name.isascii() and re.search("[\udc80-\udcff]", name) and is_image(name)]:
-        raise InputError(f"The name {odd[0]!r} in {folder} is not UTF-8. Rename the file.")
-    return names
 
 
 def read_folders(
@@ -128,9 +108,9 @@ def _read_split(
         absent = "references" if query_folder else "queries"
         raise InputError(f"{pairs} pairs queries with references, but there is no folder of {absent} (--{absent}).")
     for folder in reference_folders:
-        if query_folder and (folder.startswith(f"{query_folder}/") or query_folder.startswith(f"{folder}/")):
+        if query_folder and (f"{folder}/".startswith(f"{query_folder}/") or query_folder.startswith(f"{folder}/")):
             raise InputError(
-                f"One of {query_folder} and {folder} lies inside the other, so some images would be both query "
+                f"One of {query_folder} and {folder} is, or lies inside, the other, so some images would be both query "
                 "and reference. Put the two views in separate folders."
             )
     queries, notes = _collect({query_folder: list_names(query_folder)} if query_folder else {}, "--queries")
@@ -151,28 +131,11 @@ def _read_split(
             split = replace(split, pairs=read_pairs(pairs, queries, references))
     elif positions and queries.positions is not None and references.tiles is not None:
         with _noting(faults):
-            split, more = _with_footprints(split, references.tiles, positions)
+            split, more = with_footprints(split, references.tiles, positions)
             notes += more
     if split.pairs is not None and len(ids := np.setdiff1d(np.arange(len(queries)), split.pairs[:, 0])):
         notes.append(f"No pair for {count(len(ids), 'query', 'queries')}: {some(queries.take(ids).names)}")
     return split, tuple(notes)
-
-
-def _with_footprints(split: Split, tiles: Tiles, positions: str) -> tuple[Split, list[str]]:
-    heading_deg, width_m = read_cameras(positions, split.queries, split.references)
-    side_m = float(tiles.side_m.min())
-    footprints = photo_footprints(split.queries, heading_deg, width_m, side_m)
-    overlaps = overlaps_of(footprints, tiles)
-    if not len(overlaps.pairs):
-        raise InputError(
-            f"No photo in {positions} overlaps a tile. Check that the photos lie on the map, that lat and lon are "
-            f"not swapped, and that width_m is near the side of some tiles (from {side_m:g} m; --tile-m)."
-        )
-    guessed = int((np.isnan(width_m) & np.isfinite(footprints).all((1, 2))).sum())
-    notes = [f"No width_m for {count(guessed, 'photo')}: taken to cover {side_m:g} x {side_m:g} m."] if guessed else []
-    return overlap_split(
-        split.name, replace(split.queries, footprints=footprints), split.references, overlaps, "map"
-    ), notes
 
 
 def _collect_references(folders: Sequence[str], tiling: TilingOptions, paired: bool) -> tuple[Collection, list[str]]:
@@ -220,8 +183,7 @@ def _collect(listings: Mapping[str, list[str]], option: str) -> tuple[Collection
         names = [name for name in files if is_image(name)]
         if not names:
             raise _no_images(folder, option, files)
-        if others := [name for name in files if name.lower().endswith(_OTHER_PICTURES)]:
-            notes.append(f"Passed over {count(len(others), 'picture')} in a format that is not read: {some(others)}")
+        notes += unread_pictures(files)
         images = {storage.join(folder, name): name for name in names} | images
     images = _distinct(images, list(listings))
     return Collection(list(images), list(images.values())), notes

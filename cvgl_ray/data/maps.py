@@ -23,7 +23,7 @@ from cvgl_ray.geo.xyz import find_pyramids
 MAX_CROP_PX = 640
 """A georeferenced image up to this size is a tile already."""
 
-_ALWAYS_MAPS = ("mbtiles", "vrt")
+_ALWAYS_MAPS = ("mbtiles", "gpkg", "vrt")
 _MAYBE_MAPS = ("tif", "tiff", "jp2")
 _NOT_IMAGES = (*_ALWAYS_MAPS, "jp2")
 _PICTURES = ("jpg", "jpeg", "png", "bmp", "webp")
@@ -57,7 +57,8 @@ def find_maps(folder: str, names: Sequence[str]) -> tuple[dict[str, Map], dict[s
     try_each([*likely, *possible[:: len(possible) // _PROBES + 1]])
     if maps:
         try_each([name for name in possible if name not in maps and name not in faults])
-    return dict(sorted(maps.items())), faults
+    sheets = {file for source in maps.values() for file in source.raster.files if file != source.path}  # of a VRT
+    return {name: maps[name] for name in sorted(maps) if maps[name].path not in sheets}, faults
 
 
 def placed_map(path: str) -> Map:
@@ -106,4 +107,5 @@ def cut_maps(maps: Mapping[str, Map], tiling: Tiling) -> tuple[Collection, list[
     )
     sides = ", ".join(f"{side_m:g}" for side_m in np.unique(tiles.side_m))
     notes = [f"{count(len(maps), 'map')} cut into {count(len(tiles), 'tile')} of {sides} m."]
+    notes += [note for source in sources for note in source.raster.notes]
     return collection, notes + ([f"No tiles from {some(empty)}: {why}."] if empty else [])

@@ -8,6 +8,9 @@ import numpy as np
 
 from cvgl_ray.data.dataset import SEMI_POSITIVE_IOU, Collection, Overlaps, Split
 from cvgl_ray.data.decode import read_size
+from cvgl_ray.data.tables import read_cameras
+from cvgl_ray.data.wording import count
+from cvgl_ray.errors import InputError
 from cvgl_ray.geo.distance import from_local_m
 from cvgl_ray.geo.footprints import camera_footprints_m, find_overlaps
 from cvgl_ray.geo.tiles import Tiles
@@ -28,6 +31,24 @@ def keep_queries(split: Split, ids: np.ndarray) -> Split:
     new_ids[ids] = np.arange(len(ids))
     overlaps = split.overlaps.renumbered(new_ids, np.arange(len(split.references)))
     return replace(split, queries=split.queries.take(ids), pairs=overlaps.positives, overlaps=overlaps)
+
+
+def with_footprints(split: Split, tiles: Tiles, positions: str) -> tuple[Split, list[str]]:
+    """The split with the truth that the table `positions` gives its placed photos, and notes for the user."""
+    heading_deg, width_m = read_cameras(positions, split.queries, split.references)
+    side_m = float(tiles.side_m.min())
+    footprints = photo_footprints(split.queries, heading_deg, width_m, side_m)
+    overlaps = overlaps_of(footprints, tiles)
+    if not len(overlaps.pairs):
+        raise InputError(
+            f"No photo in {positions} overlaps a tile. Check that the photos lie on the map, that lat and lon are "
+            f"not swapped, and that width_m is near the side of some tiles (from {side_m:g} m; --tile-m)."
+        )
+    guessed = int((np.isnan(width_m) & np.isfinite(footprints).all((1, 2))).sum())
+    notes = [f"No width_m for {count(guessed, 'photo')}: taken to cover {side_m:g} x {side_m:g} m."] if guessed else []
+    return overlap_split(
+        split.name, replace(split.queries, footprints=footprints), split.references, overlaps, "map"
+    ), notes
 
 
 def photo_footprints(photos: Collection, heading_deg: np.ndarray, width_m: np.ndarray, default_m: float) -> np.ndarray:

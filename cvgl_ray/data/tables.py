@@ -17,6 +17,7 @@ import numpy as np
 
 from cvgl_ray import storage
 from cvgl_ray.data.dataset import Collection
+from cvgl_ray.data.listing import is_image
 from cvgl_ray.data.wording import some
 from cvgl_ray.errors import InputError
 
@@ -35,6 +36,8 @@ _SYNONYMS = {
     "yaw": "heading",
 }
 
+_OTHER_UNITS = {"yawrad": "heading", "headingrad": "heading", "widthft": "widthm"}
+
 _UNKNOWN = {"", "nan", "na", "n/a", "#n/a", "null", "none"}
 
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
@@ -49,6 +52,10 @@ class TableError(InputError):
     """The message shows a table's first faulty rows; `faults` has them all."""
 
     faults: list[str]
+
+
+class _NoSuchImage(InputError):
+    pass
 
 
 def read_text(path: str) -> str:
@@ -81,9 +88,15 @@ def read_positions(
     """
     views = _Names("query", queries), _Names("reference", references)
     positions = [np.full((len(collection), 2), np.nan) for collection in (queries, references)]
+    listed, strangers = set(), []
 
     def add(where: str, name: str, lat: str, lon: str) -> None:
-        view, image = _locate(where, name, *views)
+        try:
+            view, image = _locate(where, name, *views)
+        except _NoSuchImage:
+            strangers.append(name)
+            raise
+        listed.add(image)
         if {lat.casefold(), lon.casefold()} <= _UNKNOWN:
             return
         position = _degrees(where, lat, "latitude", 90, "NS"), _degrees(where, lon, "longitude", 180, "EW")
@@ -92,7 +105,12 @@ def read_positions(
             raise InputError(f"{where}: {name!r} has another position on an earlier line. Keep one of the two.")
         positions[view][image] = position
 
-    _for_each_row(path, ("file", "lat", "lon"), add)
+    try:
+        _for_each_row(path, ("file", "lat", "lon"), add)
+    except TableError as error:  # with one view given, and all of it listed, the other rows are the other view's
+        one_view = min(len(queries), len(references)) == 0
+        if not (one_view and len(listed) == len(queries) + len(references) and len(strangers) == len(error.faults)):
+            raise
     of_queries, of_references = (None if np.isnan(found).all() else found for found in positions)
     return of_queries, of_references
 
@@ -106,7 +124,10 @@ def read_cameras(path: str, queries: Collection, references: Collection) -> tupl
         view, image = _locate(where, name, *views)
         if view == 0:
             _require_one_reading(where, width, decimal_mark="," if "," in lat + lon else ".")
-            cameras[image] = _number(where, heading, "heading_deg", -360, 360), _number(where, width, "width_m", 1, 1e5)
+            camera = _number(where, heading, "heading_deg", -360, 360), _number(where, width, "width_m", 1, 1e5)
+            if (np.abs(cameras[image] - camera) > 0).any():
+                raise InputError(f"{where}: {name!r} has another heading or width on an earlier line. Keep one.")
+            cameras[image] = np.fmax(cameras[image], camera)
 
     _for_each_row(path, ("file", "lat", "lon"), add, optional=("heading", "widthm"))
     return cameras[:, 0], cameras[:, 1]
@@ -150,6 +171,7 @@ def read_rows(path: str, columns: tuple[str, ...], optional: tuple[str, ...] = (
     """Where each row below the header is, and its cells in the order of `columns`, then of `optional`."""
     text = read_text(path)
     delimiter, header_line, header = _find_header(path, text, columns)
+    _require_clear(f"{path}, line {header_line}", header, columns + optional)
     wanted = [header.index(column) if column in header else len(header) for column in columns + optional]
     empty = True
     for line, cells in _parse(path, text, delimiter):
@@ -169,11 +191,30 @@ def read_rows(path: str, columns: tuple[str, ...], optional: tuple[str, ...] = (
         raise InputError(f"{path} has no rows below its header.")
 
 
+def _require_clear(where: str, header: list[str], columns: tuple[str, ...]) -> None:
+    if twice := [column for column in columns if header.count(column) > 1]:
+        raise InputError(f"{where}: two columns mean '{twice[0]}'. Rename or remove one.")
+    for name in header:
+        if _OTHER_UNITS.get(name) in set(columns) - set(header):
+            raise InputError(f"{where}: give headings in degrees, as heading_deg, and widths in metres, as width_m.")
+
+
+def _require_closed_quotes(where: str, cells: list[str], delimiter: str) -> None:
+    """A note may span lines. A lone quote, such as a ditto mark, would make a note of the rows below it."""
+    for later in (line for cell in cells for line in cell.splitlines()[1:]):
+        if delimiter in later and any(is_image(part.strip()) for part in later.split(delimiter)):
+            raise InputError(f"{where}: a quote is left open, and would swallow the row {later[:200]!r}. Remove it.")
+
+
 def _parse(path: str, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    first = 1
     try:
         for cells in reader:
+            if reader.line_num > first:
+                _require_closed_quotes(f"{path}, line {first}", cells, delimiter)
             yield reader.line_num, [cell.strip() for cell in cells]
+            first = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}. Save the table as CSV UTF-8.") from None
 
@@ -183,11 +224,8 @@ def _find_header(path: str, text: str, columns: tuple[str, ...]) -> tuple[str, i
     for delimiter in ",;\t|":
         for line, cells in itertools.islice(_parse(path, text, delimiter), _HEADER_WITHIN):
             header = [_column(cell) for cell in cells]
-            if not set(columns) <= set(header):
-                continue
-            if twice := [column for column in columns if header.count(column) > 1]:
-                raise InputError(f"{path}, line {line}: two columns mean '{twice[0]}'. Rename or remove one.")
-            return delimiter, line, header
+            if set(columns) <= set(header):
+                return delimiter, line, header
     start = text.strip().partition("\n")[0].strip()[:60]
     raise InputError(
         f"{path} has no header row with the columns {', '.join(columns)}; "
@@ -197,7 +235,8 @@ def _find_header(path: str, text: str, columns: tuple[str, ...]) -> tuple[str, i
 
 
 def _column(cell: str) -> str:
-    name = re.sub(r"\(.*\)|\[.*\]|[\s_#*:.°\'\"-]", "", cell.casefold())
+    name = re.sub(r"[(\[](m|ft|rad)(ians)?[)\]]", r"\1", cell.casefold())  # other units in brackets are dropped
+    name = re.sub(r"\(.*\)|\[.*\]|[\s_#*:.°\'\"-]", "", name)
     return _SYNONYMS.get(name, name)
 
 
@@ -209,6 +248,8 @@ def _degrees(where: str, text: str, what: str, limit: int, hemispheres: str) -> 
         value = float(angle["degrees"]) + minutes / 60 + seconds / 3600
         if value <= limit and max(minutes, seconds) < 60:
             return -value if sign in ("-", hemispheres[1]) else value
+    if "\ufffd" in text:
+        raise InputError(f"{where}: {text!r} is not a {what}. Save the table as CSV UTF-8.")
     raise InputError(
         f"{where}: {text!r} is not a {what}. Give WGS 84 degrees from -{limit} to {limit}, "
         "and check that lat and lon are not swapped."
@@ -269,4 +310,4 @@ def _locate(where: str, written: str, *views: _Names) -> tuple[int, int]:
     else:
         nearest = difflib.get_close_matches(name, [other for names in views for other in names.nearest(name)], n=1)
         advice = "Names are relative to the image folder" + (f"; the nearest is '{nearest[0]}'." if nearest else ".")
-    raise InputError(f"{where}: there is no {kinds} image {written!r}. {advice}")
+    raise _NoSuchImage(f"{where}: there is no {kinds} image {written!r}. {advice}")

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
-import numpy as np
-from pyproj import Geod
+import functools
+from typing import Any
 
-_WGS84 = Geod(ellps="WGS84")
+import numpy as np
+
+
+@functools.cache
+def _wgs84() -> Any:
+    from pyproj import Geod  # which training on plain images does without
+
+    return Geod(ellps="WGS84")
 
 
 def distance_m(a: np.ndarray, b: np.ndarray, planar: bool = False) -> np.ndarray:
@@ -14,7 +21,7 @@ def distance_m(a: np.ndarray, b: np.ndarray, planar: bool = False) -> np.ndarray
     if planar:
         return np.asarray(np.linalg.norm(a - b, axis=-1))
     (lat_a, lon_a), (lat_b, lon_b) = a.reshape(-1, 2).T, b.reshape(-1, 2).T
-    return np.reshape(_WGS84.inv(lon_a, lat_a, lon_b, lat_b)[2], a.shape[:-1])
+    return np.reshape(_wgs84().inv(lon_a, lat_a, lon_b, lat_b)[2], a.shape[:-1])
 
 
 def haversine_m(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -22,7 +29,7 @@ def haversine_m(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     a, b = np.radians(np.asarray(a, dtype=np.float64)), np.radians(np.asarray(b, dtype=np.float64))
     halves = np.sin((b - a) / 2) ** 2
     haversine = halves[..., 0] + np.cos(a[..., 0]) * np.cos(b[..., 0]) * halves[..., 1]
-    return 2 * _WGS84.a * np.arcsin(np.sqrt(np.minimum(haversine, 1)))
+    return 2 * _wgs84().a * np.arcsin(np.sqrt(np.minimum(haversine, 1)))
 
 
 def cartesian_m(positions: np.ndarray, planar: bool) -> np.ndarray:
@@ -34,9 +41,9 @@ def cartesian_m(positions: np.ndarray, planar: bool) -> np.ndarray:
     if planar:
         return positions
     lat, lon = np.radians(positions[..., 0]), np.radians(positions[..., 1])
-    normal_m = _WGS84.a / np.sqrt(1 - _WGS84.es * np.sin(lat) ** 2)
+    normal_m = _wgs84().a / np.sqrt(1 - _wgs84().es * np.sin(lat) ** 2)
     from_axis_m = normal_m * np.cos(lat)
-    height_m = normal_m * (1 - _WGS84.es) * np.sin(lat)
+    height_m = normal_m * (1 - _wgs84().es) * np.sin(lat)
     return np.stack([from_axis_m * np.cos(lon), from_axis_m * np.sin(lon), height_m], axis=-1)
 
 
@@ -49,7 +56,7 @@ def to_local_m(positions: np.ndarray, origin: np.ndarray, planar: bool = False) 
     if planar:
         return positions - origin
     (lat, lon), (origin_lat, origin_lon) = positions.reshape(-1, 2).T, origin.reshape(-1, 2).T
-    bearing_deg, _, range_m = _WGS84.inv(origin_lon, origin_lat, lon, lat)
+    bearing_deg, _, range_m = _wgs84().inv(origin_lon, origin_lat, lon, lat)
     bearing = np.radians(bearing_deg)
     return np.stack([range_m * np.sin(bearing), range_m * np.cos(bearing)], axis=-1).reshape(positions.shape)
 
@@ -60,12 +67,14 @@ def from_local_m(offsets_m: np.ndarray, origin: np.ndarray, planar: bool = False
     if planar:
         return origin + offsets_m
     (east_m, north_m), (origin_lat, origin_lon) = offsets_m.reshape(-1, 2).T, origin.reshape(-1, 2).T
-    lon, lat, _ = _WGS84.fwd(origin_lon, origin_lat, np.degrees(np.arctan2(east_m, north_m)), np.hypot(east_m, north_m))
+    lon, lat, _ = _wgs84().fwd(
+        origin_lon, origin_lat, np.degrees(np.arctan2(east_m, north_m)), np.hypot(east_m, north_m)
+    )
     return np.stack([lat, lon], axis=-1).reshape(offsets_m.shape)
 
 
 def metres_per_degree(lat: np.ndarray) -> np.ndarray:
     """(..., 2) metres in a degree of latitude and in one of longitude, at the latitudes `lat`."""
-    squeeze = 1 - _WGS84.es * np.sin(np.radians(lat)) ** 2
-    radii_m = _WGS84.a * (1 - _WGS84.es) / squeeze**1.5, _WGS84.a * np.cos(np.radians(lat)) / np.sqrt(squeeze)
+    squeeze = 1 - _wgs84().es * np.sin(np.radians(lat)) ** 2
+    radii_m = _wgs84().a * (1 - _wgs84().es) / squeeze**1.5, _wgs84().a * np.cos(np.radians(lat)) / np.sqrt(squeeze)
     return np.radians(np.stack(radii_m, axis=-1))

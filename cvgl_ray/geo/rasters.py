@@ -7,14 +7,15 @@ import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import numpy as np
 import rasterio
 from rasterio.enums import ColorInterp, MaskFlags, Resampling
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.session import AWSSession
 from rasterio.windows import Window
 
 from cvgl_ray import s3, storage
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 _VIRTUAL_S3 = "/vsis3/"
 _S3_TRIES = 3
+_WIDE_BOUNDS_PX = 10**9
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 _WARNINGS_LOCK = threading.Lock()  # `catch_warnings` changes the whole process
 
@@ -35,6 +37,7 @@ class RasterFile:
     crs: str | None
     transform: rasterio.Affine | None
     files: list[str]
+    notes: Sequence[str] = ()
     _palette: np.ndarray | None = None
 
     def __init__(self, path: str, version: object) -> None:
@@ -47,6 +50,9 @@ class RasterFile:
                 self.files.append(projection)
 
     def _inspect(self, file: rasterio.DatasetReader) -> None:
+        if not file.count:
+            layers = ", ".join(file.subdatasets[:5]) or "no raster"
+            raise InputError(f"{self.path} is not one map: it holds {layers}. Export one with gdal_translate.")
         self.width, self.height = int(file.width), int(file.height)
         self.transform = None if file.transform.is_identity else file.transform
         self.crs = file.crs.to_wkt() if file.crs else None
@@ -107,7 +113,7 @@ class RasterFile:
         remote = storage.is_s3(self.path)
         for _ in range(_S3_TRIES if remote else 1):
             try:
-                with rasterio.Env(**_s3_options()) if remote else contextlib.nullcontext():
+                with rasterio.Env(**_s3_options(s3.settings())) if remote else contextlib.nullcontext():
                     file, lock = _open(self.path, self._version)
                     with lock:
                         return use(file)
@@ -122,16 +128,23 @@ class RasterFile:
 def _open(path: str, version: object) -> tuple[rasterio.DatasetReader, threading.Lock]:
     with _WARNINGS_LOCK, warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning):
         name = _VIRTUAL_S3 + path.removeprefix(storage.S3) if storage.is_s3(path) else path
-        return rasterio.open(name), threading.Lock()
+        file = rasterio.open(name)
+        if file.driver == "MBTiles" and file.width * file.height > _WIDE_BOUNDS_PX:
+            tight = rasterio.open(name, USE_BOUNDS="NO")  # its `bounds` may be of a whole country, or the world
+            file = min(file, tight, key=lambda each: each.width * each.height)
+        return file, threading.Lock()
 
 
 atexit.register(_open.cache_clear)  # GDAL logs as it closes a file, which fails once Python is shutting down
 
 
-def _s3_options() -> dict[str, str]:
-    """GDAL finds the same credentials as `storage`, but has its own names for the endpoint."""
-    endpoint = urlsplit(s3.endpoint() or "")
-    if not endpoint.geturl():
-        return {}
-    secure = "NO" if endpoint.scheme == "http" else "YES"
-    return {"AWS_S3_ENDPOINT": endpoint.netloc or endpoint.geturl(), "AWS_HTTPS": secure, "AWS_VIRTUAL_HOSTING": "NO"}
+@functools.cache
+def _s3_options(settings: object) -> dict[str, Any]:
+    """GDAL knows fewer sources of credentials than `storage`, and has its own names for the rest."""
+    options = {"session": AWSSession(s3.session()), "GDAL_HTTP_LOW_SPEED_TIME": "30", "GDAL_HTTP_LOW_SPEED_LIMIT": "1"}
+    if authority := s3.ca_bundle():
+        options["GDAL_CURL_CA_BUNDLE"] = authority
+    if (endpoint := urlsplit(s3.endpoint() or "")).geturl():
+        options["AWS_S3_ENDPOINT"] = endpoint.netloc or endpoint.geturl()
+        options |= {"AWS_HTTPS": "NO" if endpoint.scheme == "http" else "YES", "AWS_VIRTUAL_HOSTING": "NO"}
+    return options

@@ -73,17 +73,9 @@ class Tiles:
         cases = [np.equal(a, b), (step == 0) & (gap <= _SLACK), (step == 1) & shared, (step == -1) & shared]
         return np.select(cases, [Relation.SAME, Relation.NEIGHBOUR, Relation.PARENT, Relation.CHILD]).astype(np.int8)
 
-    def related(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """Whether `b` is a neighbour, parent or child of `a`. A tile is not related to itself."""
-        return self.relation(a, b) > Relation.SAME
-
     def overlapping(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """Whether the two share ground, on any levels. A tile overlaps itself."""
         return self._gap(a, b) < -_SLACK
-
-    def relatives(self, tile: int, relation: Relation) -> np.ndarray:
-        """The ids of one tile's neighbours, parents or children."""
-        return np.flatnonzero(self.relation(np.array(tile), np.arange(len(self))) == relation)
 
     def near(self, points_m: np.ndarray, radius_m: np.ndarray | float) -> np.ndarray:
         """(P, 2) sorted rows of point id and tile id, among them every tile that reaches within a point's radius.

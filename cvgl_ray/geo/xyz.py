@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 from rasterio import Affine
 
 from cvgl_ray import storage
@@ -50,15 +50,18 @@ class XyzFolder:
 
     def __init__(self, path: str) -> None:
         names = storage.list_visible(path)
-        tiles = find_pyramids(names).get("")
+        listed = find_pyramids(names).get("", {})
+        files = storage.describe([storage.join(path, name) for name in listed.values()])
+        tiles = {address: file.name for address, file in zip(listed, files, strict=True) if file.size}
         if not tiles:
             raise InputError(f"{path} is not a folder of map tiles named {{zoom}}/{{x}}/{{y}}.png")
         zoom, from_south = max(tiles)[0], "tilemapresource.xml" in names
         self._tiles = {
-            (2**zoom - 1 - y if from_south else y, x): storage.join(path, name)
-            for (z, x, y), name in tiles.items()
-            if z == zoom
+            (2**zoom - 1 - y if from_south else y, x): file for (z, x, y), file in tiles.items() if z == zoom
         }
+        self.notes = _unused_ground(path, tiles)
+        if empty := [file.name for file in files if not file.size]:
+            self.notes.append(f"{path}: empty files count as no data. It has {len(empty):,}, such as {empty[0]}")
         self.files = list(self._tiles.values())
         self.block_px = len(_decode(self.files[0]))
         rows, columns = zip(*self._tiles, strict=True)
@@ -81,8 +84,23 @@ class XyzFolder:
         return pixels
 
 
+def _unused_ground(path: str, tiles: Iterable[Address]) -> list[str]:
+    """A note, if the deepest zoom covers only a part of the next, as after a download that was cut short."""
+    deepest, above, *_ = [*sorted({zoom for zoom, _, _ in tiles}, reverse=True), -1]
+    wider = {(x, y) for zoom, x, y in tiles if zoom == above}
+    covered = wider & {(x >> deepest - above, y >> deepest - above) for zoom, x, y in tiles if zoom == deepest}
+    if 10 * len(covered) >= 9 * len(wider):
+        return []
+    return [
+        f"{path}: only the deepest zoom is used, and {deepest} reaches {len(covered):,} of the {len(wider):,} tiles of "
+        f"zoom {above}. To use all of those, move the folder {deepest} away."
+    ]
+
+
 def _decode(path: str) -> np.ndarray:
     try:
         return np.array(Image.open(io.BytesIO(storage.read_bytes(path))).convert("RGBA"))
+    except UnidentifiedImageError:
+        raise InputError(f"{path} is not an image. Replace or remove it.") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"{path} is cut short or damaged ({error})") from None

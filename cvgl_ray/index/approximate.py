@@ -10,8 +10,9 @@ from typing import Any
 import faiss
 import numpy as np
 import pyarrow as pa
+import torch
 
-from cvgl_ray import formats, randomness, storage
+from cvgl_ray import formats, hardware, randomness, storage
 from cvgl_ray.index.blobs import Blob, damage
 from cvgl_ray.index.contents import Contents
 from cvgl_ray.index.manifest import FAISS, VECTORS, Approximation, Manifest
@@ -26,7 +27,8 @@ _QUERY_NOISE = 0.75  # of the references' own spread: a photo is not a copy of i
 _TIE = 1e-5
 _POINTS_PER_LIST = 40
 _RESCORED_BYTES = 2**22  # stays in a CPU's cache
-_MOST_PROBES = 2048  # FAISS's limit on a GPU
+# What FAISS can do on a GPU. The last two come from a block's shared memory.
+_MOST_PROBES, _GPU_CANDIDATES, _GPU_WIDTH = 2048, 512, 4096
 
 
 class Approximate:
@@ -34,9 +36,9 @@ class Approximate:
         self.contents, self.index, self.probes = contents, index, probes
 
     @classmethod
-    def open(cls, contents: Contents, stored: Approximation) -> Approximate:
-        mapped = 0 if faiss.get_num_gpus() else faiss.IO_FLAG_MMAP_IFC
-        return cls(contents, _placed(_read(contents.folder, stored.file, mapped)), stored.probes)
+    def open(cls, contents: Contents, stored: Approximation, device: torch.device) -> Approximate:
+        index = _read(contents.folder, stored.file, faiss.IO_FLAG_MMAP_IFC)
+        return cls(contents, _placed(index, device, len(contents)), stored.probes)
 
     def search(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         """(Q, k) scores and ids, best first. Equal scores go to the lower id."""
@@ -54,6 +56,8 @@ class Approximate:
         ids, params = np.full((len(queries), count), -1), faiss.SearchParametersIVF()
         params.nprobe = self.probes
         while (short := ids[:, -1] < 0).any():
+            if count > _GPU_CANDIDATES or params.nprobe > _MOST_PROBES:
+                self.index = _on_host(self.index)
             ids[short] = self.index.search(queries[short], count, params=params)[1]
             params.nprobe *= 2
         return ids
@@ -65,17 +69,19 @@ def approximate(folder: str, manifest: Manifest, earlier: Approximation | None) 
     `earlier` holds the first of the shards. It is extended, unless the index has doubled since its lists were placed
     or the new references fit them so badly that twice the probes do not keep the recall.
     """
+    faiss.omp_set_num_threads(torch.get_num_threads())
     contents, model = Contents(folder, manifest.shards, manifest.planar), manifest.model
+    device = hardware.default_device()
     lists = max(1, min(2 ** round(math.log2(2 * math.sqrt(len(contents)))), len(contents) // _POINTS_PER_LIST))
     sample = _sample(contents, max(lists * _POINTS_PER_LIST, 4 * _QUERIES))
     queries = _stand_in_queries(sample)
     if earlier and len(contents) <= 2 * earlier.trained_on:
-        index = _placed(_read(folder, earlier.file, 0))
+        index = _placed(_read(folder, earlier.file, 0), device, len(contents))
         if extended := _fill(index, contents, model, queries, earlier.factory, earlier.trained_on, 2 * earlier.probes):
             return extended
     # Between unit vectors, distance ranks as the inner product does, and loses less to rounding when they crowd.
     factory = f"IVF{lists},SQ8"
-    index = _placed(faiss.index_factory(contents.width, factory, faiss.METRIC_L2))
+    index = _placed(faiss.index_factory(contents.width, factory, faiss.METRIC_L2), device, len(contents))
     index.cp.min_points_per_centroid = 1  # or FAISS prints advice
     index.train(sample)
     del sample
@@ -137,14 +143,22 @@ def _stand_in_queries(sample: np.ndarray) -> np.ndarray:
     return queries / np.linalg.norm(queries, axis=1, keepdims=True)
 
 
-def _placed(index: Any) -> Any:
-    return faiss.index_cpu_to_gpus_list(index, gpus=[0]) if faiss.get_num_gpus() else index
+def _placed(index: Any, device: torch.device, count: int) -> Any:
+    """On `device`, if FAISS can work there with the codes of so many references."""
+    usable = device.type == "cuda" and faiss.get_num_gpus() and index.d <= _GPU_WIDTH
+    if usable and 2 * count * index.d < torch.cuda.mem_get_info(device)[0]:
+        return faiss.index_cpu_to_gpus_list(index, gpus=[device.index or 0])
+    return index
+
+
+def _on_host(index: Any) -> Any:
+    return index if isinstance(index, faiss.IndexIVF) else faiss.index_gpu_to_cpu(index)
 
 
 def _write(folder: str, path: str, index: Any) -> Blob:
     with tempfile.TemporaryDirectory() as scratch:  # serialising into memory would hold the codes twice more
         file = str(Path(scratch, "index"))
-        faiss.write_index(faiss.index_gpu_to_cpu(index) if faiss.get_num_gpus() else index, file)
+        faiss.write_index(_on_host(index), file)
         with pa.memory_map(file) as source:
             storage.write_bytes(storage.join(folder, path), source.read_buffer())
             return Blob(path, source.size())
@@ -154,9 +168,11 @@ def _read(folder: str, blob: Blob, flags: int) -> Any:
     path = storage.join(folder, blob.path)
     try:
         if storage.is_s3(path):
-            copy = storage.cache_home() / FAISS / formats.digest([path, blob.size])
+            copy = storage.cache_home() / FAISS / formats.digest(folder) / formats.digest([path, blob.size])
             if not copy.exists():
-                storage.write_bytes(str(copy), storage.read_bytes(path))
+                for earlier in storage.list_visible(str(copy.parent)):  # whoever has it mapped keeps it
+                    storage.remove(str(copy.with_name(earlier)))
+                storage.download(path, str(copy))
             path = str(copy)
         return faiss.read_index(path, flags)
     except (FileNotFoundError, RuntimeError) as error:

@@ -9,10 +9,10 @@ import numpy as np
 from cvgl_ray import formats
 from cvgl_ray.data.dataset import Collection, Dataset, Split
 from cvgl_ray.data.images import Images
-from cvgl_ray.data.overlaps import overlap_split, overlaps_of, photo_footprints
+from cvgl_ray.data.overlaps import with_footprints
 from cvgl_ray.data.source import Source, read, resolve
 from cvgl_ray.data.survey import require_readable
-from cvgl_ray.data.tables import read_cameras, read_pairs, read_positions
+from cvgl_ray.data.tables import read_pairs, read_positions
 from cvgl_ray.data.wording import count, some
 from cvgl_ray.errors import InputError
 from cvgl_ray.index.plan import stored_ids
@@ -29,7 +29,8 @@ def read_against(index: Index, source: Source) -> Dataset:
     else:
         dataset = read(replace(source, pairs=None, positions=None))
         assert dataset.train is not None
-        tests = _with_truth(dataset.train.queries, gallery, source)
+        tests, notes = _with_truth(dataset.train.queries, gallery, source)
+        dataset = replace(dataset, notes=(*dataset.notes, *notes))
     return replace(dataset, train=None, tests=tuple(tests))
 
 
@@ -63,20 +64,17 @@ def _renumbered(split: Split, index: Index, gallery: Collection) -> Split:
     return replace(split, references=gallery, pairs=pairs, semi_pairs=semi_pairs, overlaps=overlaps)
 
 
-def _with_truth(queries: Collection, gallery: Collection, source: Source) -> list[Split]:
+def _with_truth(queries: Collection, gallery: Collection, source: Source) -> tuple[list[Split], list[str]]:
     pairs, positions = resolve(source.pairs, "--pairs"), resolve(source.positions, "--positions")
     if positions:
         if gallery.planar:
             raise InputError(f"{positions} gives latitudes and longitudes, and this index has x and y. Give --data.")
         queries = replace(queries, positions=read_positions(positions, queries, gallery)[0])
     if pairs:
-        return [Split("all", queries, gallery, read_pairs(pairs, queries, gallery))]
+        return [Split("all", queries, gallery, read_pairs(pairs, queries, gallery))], []
     if not positions or queries.positions is None or gallery.positions is None:
-        return []
+        return [], []
     if gallery.tiles is None:  # no reference is known to be right, so only distances are scored
-        return [Split("all", queries, gallery, np.empty((0, 2), np.int64))]
-    footprints = photo_footprints(
-        queries, *read_cameras(positions, queries, gallery), float(gallery.tiles.side_m.min())
-    )
-    overlaps = overlaps_of(footprints, gallery.tiles)
-    return [overlap_split("all", replace(queries, footprints=footprints), gallery, overlaps, "map")]
+        return [Split("all", queries, gallery, np.empty((0, 2), np.int64))], []
+    split, notes = with_footprints(Split("all", queries, gallery), gallery.tiles, positions)
+    return [split], notes

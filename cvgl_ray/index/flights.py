@@ -24,7 +24,7 @@ class Answer(NamedTuple):
 def answers(
     locator: Locator, files: Collection, in_order: bool, every_s: float, hints: HintOptions
 ) -> Iterator[Answer]:
-    """A video is always followed as a flight, and photos are if `in_order`."""
+    """Each video is followed as a flight. If `in_order`, all the files together are."""
     stills = [path for path in files.paths if not is_video(path)]
     fixes = (locator.track(path, **hints) for path in stills) if in_order else locator.locate_all(stills, **hints)
     for number, (path, name) in enumerate(zip(files.paths, files.names, strict=True)):
@@ -32,6 +32,8 @@ def answers(
             yield Answer(replace(next(fixes), file=name), path, (number + 1) / len(files))
             continue
         frames = read_frames(path, every_s)
+        if not in_order:
+            locator.forget()
         while True:
             try:
                 time_s, share, pixels = next(frames)

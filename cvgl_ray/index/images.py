@@ -38,7 +38,7 @@ def read_digest(path: str, size: Size) -> str:
 
 
 def attempt_each(
-    read: Callable[[P, Size], T], paths: Sequence[P], size: Size, threads: int | None = None
+    read: Callable[[P, Size], T], paths: Sequence[P], size: Size, threads: int | None = None, remote: bool = False
 ) -> list[T | InputError]:
     """For each path, what `read` gives or why it failed."""
 
@@ -50,7 +50,7 @@ def attempt_each(
         except (InputError, OSError) as error:
             return InputError(str(error))
 
-    remote = any(isinstance(path, str) and storage.is_s3(path) for path in paths)
+    remote = remote or any(isinstance(path, str) and storage.is_s3(path) for path in paths)
     threads = 32 if remote else threads or os.cpu_count() or 1
     if threads == 1:
         return list(map(attempt, paths))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypedDict, Unpack
 
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from cvgl_ray import hardware
-from cvgl_ray.align.grid import ARCHITECTURE
 from cvgl_ray.align.hints import Hints
 from cvgl_ray.align.scopes import Scope
 from cvgl_ray.data.source import Location
@@ -19,9 +18,9 @@ from cvgl_ray.errors import InputError
 from cvgl_ray.index.aligning import AtlasLocator
 from cvgl_ray.index.atlas.reading import Atlas
 from cvgl_ray.index.fixes import Fix
-from cvgl_ray.index.photos import FEATURELESS, LEAST_DETAIL, Photo, detail, name_of, read_whole, tags_of
+from cvgl_ray.index.photos import FEATURELESS, LEAST_DETAIL, Photo, Shot, detail
 from cvgl_ray.index.retriever import Retriever
-from cvgl_ray.index.stored import Index
+from cvgl_ray.index.stored import Index, is_trained
 
 _GPS_RADIUS_M = 300
 _TRACK_SIDES = 1.5  # how far the next photo is first looked for, and as far again after each miss
@@ -48,11 +47,11 @@ class Locator:
     ) -> None:
         if top < 1:
             raise InputError(f"--top {top}: at least one reference is needed.")
-        self.index = index if isinstance(index, Index) else Index(index)
-        layout, trained = self.index.manifest.atlas, self.index.model.architecture != ARCHITECTURE
+        device = torch.device(device or hardware.default_device())
+        self.index = index if isinstance(index, Index) else Index(index, device=device)
+        layout, trained = self.index.manifest.atlas, is_trained(self.index.model)
         if layout and not align and not trained:
             raise InputError(f"--no-align: {self.index.folder} has no trained model, so it can only align.")
-        device = torch.device(device or hardware.default_device())
         hardware.keep_freed_memory()
         self.atlas = Atlas(self.index.folder, layout) if layout and align else None
         self._aligning = AtlasLocator(self.atlas, device) if self.atlas else None
@@ -65,15 +64,14 @@ class Locator:
         return self._locate(photo, hints, [])
 
     def locate_all(
-        self, photos: Sequence[Photo], names: Sequence[str] | None = None, **hints: Unpack[HintOptions]
+        self, photos: Iterable[Photo], names: Sequence[str] | None = None, **hints: Unpack[HintOptions]
     ) -> Iterator[Fix]:
         """An answer for each photo on its own, in order. One that cannot be read gets the status `error`."""
         if isinstance(photos, str | os.PathLike):
             raise InputError("locate_all takes a list of photos. For one photo, call locate.")
         each = (self.locate(photo, **hints) for photo in photos)
         fixes = each if self._aligning else self._retrieve(photos, hints)
-        for fix, name in zip(fixes, names or map(name_of, photos), strict=True):
-            yield replace(fix, file=name)
+        yield from (replace(fix, file=name) for fix, name in zip(fixes, names, strict=True)) if names else fixes
 
     def track(self, frame: Photo, **hints: Unpack[HintOptions]) -> Fix:
         """`locate` for the next photo of a flight: first near the last fix, and then everywhere."""
@@ -94,21 +92,21 @@ class Locator:
             return next(self._retrieve([photo], options))
         given: dict[str, Any] = dict(options)
         by_gps = isinstance(given.get("near"), str) and given["near"] == "gps"
-        hints, name = Hints(**given | ({"near": None} if by_gps else {})), name_of(photo)
+        hints, shot = Hints(**given | ({"near": None} if by_gps else {})), Shot(photo)
+        name = shot.name
         try:
-            pixels, tags = read_whole(photo), tags_of(photo)
+            pixels, tags = shot.whole(), shot.tags
         except InputError as error:
             return Fix(name, "error", reason=str(error))
         if detail(pixels) < LEAST_DETAIL:
             return Fix(name, "no_fix", reason=FEATURELESS, gps=tags.position)
         around = (*tags.position, _GPS_RADIUS_M) if by_gps and tags.position else None
         tagged = Hints(near=around, heading_deg=tags.heading_deg, height_m=tags.height_m, focal_mm=tags.focal_mm)
-        retrieved = next(self.retriever.locate_all([photo])) if self.retriever else None
+        retrieved = next(self.retriever.locate_all([shot])) if self.retriever else None
         return replace(self._aligning.locate(name, pixels, hints.over(tagged), scopes, retrieved), gps=tags.position)
 
-    def _retrieve(self, photos: Sequence[Photo], hints: HintOptions) -> Iterator[Fix]:
+    def _retrieve(self, photos: Iterable[Photo], hints: HintOptions) -> Iterator[Fix]:
         if any(value is not None for value in hints.values()):
             raise InputError(f"Hints are for alignment, and photos are not being aligned with {self.index.folder}.")
         assert self.retriever
-        fixes = zip(self.retriever.locate_all(photos), photos, strict=True)
-        return (fix if fix.status == "error" else replace(fix, gps=tags_of(photo).position) for fix, photo in fixes)
+        return self.retriever.locate_all(map(Shot, photos))

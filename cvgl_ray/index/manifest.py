@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import asdict, dataclass
 
 from cvgl_ray import formats, storage
 from cvgl_ray.errors import InputError
 from cvgl_ray.index.atlas.layout import Layout
-from cvgl_ray.index.blobs import Blob
+from cvgl_ray.index.blobs import Blob, Piece
 
 MANIFEST = "index.json"
 STARTED = "started.json"
@@ -21,7 +20,7 @@ REFERENCES, VECTORS, TOKENS, FAISS = "references", "vectors", "tokens", "faiss"
 
 
 @dataclass(frozen=True)
-class Shard:
+class Shard(Piece):
     key: str
     rows: int
     first_name: str
@@ -35,14 +34,6 @@ class Shard:
     """Those that its tiles lie on. The reranker needs the whole gallery's range, without reading it all."""
     rows_digest: str
     """By which its references are known again if their table is lost."""
-
-    @staticmethod
-    def parse(fields: dict[str, Any]) -> Shard:
-        files = {name: Blob(**blob) for name, blob in fields["files"].items()}
-        return replace(Shard(**fields), files=files)
-
-    def is_whole(self, sizes: dict[str, int]) -> bool:
-        return all(blob.is_whole(sizes) for blob in self.files.values())
 
 
 @dataclass(frozen=True)

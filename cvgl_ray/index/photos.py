@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import re
@@ -13,7 +14,7 @@ from PIL import Image
 from cvgl_ray import storage
 from cvgl_ray.data.dataset import Collection
 from cvgl_ray.data.decode import read_image, read_size
-from cvgl_ray.data.folders import is_image, list_names
+from cvgl_ray.data.listing import is_image, list_names, unread_pictures
 from cvgl_ray.data.source import Location, resolve
 from cvgl_ray.data.views import parse_view
 from cvgl_ray.errors import InputError
@@ -31,16 +32,18 @@ FEATURELESS = "The photo is blank or featureless."
 _WHOLE_SIDE_PX = 400  # alignment never uses more
 
 
-def list_photos(given: Sequence[Location]) -> Collection:
-    """Files, and the images and videos below folders.
+def list_photos(given: Sequence[Location]) -> tuple[Collection, list[str]]:
+    """Files, and the images and videos below folders; and notes for the user.
 
     Each is named as it was given, and those of a lone folder relative to it.
     """
     names: dict[str, str] = {}
+    notes = []
     for location in given:
         path, text = resolve(location, "PHOTOS") or "", os.fspath(location)
         if storage.is_folder(path):
-            found = sorted((name for name in list_names(path) if is_image(name) or is_video(name)), key=_in_order)
+            notes += unread_pictures(listing := list_names(path))
+            found = sorted((name for name in listing if is_image(name) or is_video(name)), key=_in_order)
             if not found:
                 raise InputError(f"{path} has no JPEG, PNG, TIFF, WebP or BMP images, and no videos.")
             names |= {storage.join(path, name): name if len(given) == 1 else storage.join(text, name) for name in found}
@@ -50,34 +53,41 @@ def list_photos(given: Sequence[Location]) -> Collection:
             raise InputError(f"There is no file or folder {path}.")
     if not names:
         raise InputError("No photos were given.")
-    return Collection(list(names), list(names.values()))
+    return Collection(list(names), list(names.values())), notes
 
 
-def name_of(photo: Photo) -> str:
-    return "" if isinstance(photo, np.ndarray) else os.fspath(photo)
+class Shot:
+    """A photo whose file is read once, however often it is looked at."""
 
+    def __init__(self, photo: Photo) -> None:
+        if not isinstance(photo, np.ndarray | str | os.PathLike):
+            raise InputError(f"A photo is a path or a NumPy array of pixels, not {type(photo).__name__}.")
+        self.photo, self.name = photo, "" if isinstance(photo, np.ndarray) else os.fspath(photo)
+        self._read = functools.cache(storage.read_bytes)
 
-def tags_of(photo: Photo) -> Tags:
-    if isinstance(photo, np.ndarray) or parse_view(path := _path_of(photo)):
-        return Tags()
-    return read_tags(storage.read_bytes(path))
+    @functools.cached_property
+    def tags(self) -> Tags:
+        untagged = isinstance(self.photo, np.ndarray) or parse_view(self._path)
+        return Tags() if untagged else read_tags(self._read(self._path))
 
+    def whole(self) -> np.ndarray:
+        """Upright RGB pixels in the photo's own proportions."""
+        if isinstance(self.photo, np.ndarray):
+            shape = _checked(self.photo).shape
+        else:
+            shape = read_size(self._path, self._read) or self.resized((1, 1)).shape  # which says why it cannot be read
+        scale = _WHOLE_SIDE_PX / math.sqrt(shape[0] * shape[1])
+        return self.resized((max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))))
 
-def read_whole(photo: Photo) -> np.ndarray:
-    """Upright RGB pixels in the photo's own proportions."""
-    if isinstance(photo, np.ndarray):
-        shape = _checked(photo).shape
-    else:
-        shape = read_size(_path_of(photo)) or read_photo(photo, (1, 1)).shape  # which says why it cannot be read
-    scale = _WHOLE_SIDE_PX / math.sqrt(shape[0] * shape[1])
-    return read_photo(photo, (max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))))
+    def resized(self, size: Size) -> np.ndarray:
+        if not isinstance(self.photo, np.ndarray):
+            return read_image(self._path, size, self._read)
+        image = Image.fromarray(_checked(self.photo)).convert("RGB")
+        return np.asarray(image.resize(size[::-1], Image.Resampling.BICUBIC, reducing_gap=3.0))
 
-
-def read_photo(photo: Photo, size: Size) -> np.ndarray:
-    if not isinstance(photo, np.ndarray):
-        return read_image(_path_of(photo), size)
-    image = Image.fromarray(_checked(photo)).convert("RGB")
-    return np.asarray(image.resize(size[::-1], Image.Resampling.BICUBIC, reducing_gap=3.0))
+    @functools.cached_property
+    def _path(self) -> str:
+        return resolve(self.name, "A photo's path") or ""
 
 
 def detail(pixels: np.ndarray) -> float:
@@ -88,10 +98,6 @@ def detail(pixels: np.ndarray) -> float:
     grey = np.asarray(Image.fromarray(pixels).convert("F").resize((32, 32), Image.Resampling.BILINEAR))
     around = (grey[:-2, 1:-1] + grey[2:, 1:-1] + grey[1:-1, :-2] + grey[1:-1, 2:]) / 4
     return float(np.sqrt(np.mean((grey[1:-1, 1:-1] - around) ** 2)))
-
-
-def _path_of(photo: Location) -> str:
-    return resolve(photo, "A photo's path") or ""
 
 
 def _checked(photo: np.ndarray) -> np.ndarray:

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from cvgl_ray import storage
 from cvgl_ray.errors import InputError
 from cvgl_ray.index.embedding import describe, open_engine
 from cvgl_ray.index.fixes import Fix, Match, Position
 from cvgl_ray.index.images import attempt_each
 from cvgl_ray.index.manifest import TOKENS, VECTORS
-from cvgl_ray.index.photos import FEATURELESS, LEAST_DETAIL, Photo, detail, name_of, read_photo
+from cvgl_ray.index.photos import FEATURELESS, LEAST_DETAIL, Shot, detail
 from cvgl_ray.index.shards import axes
 from cvgl_ray.index.stored import Index
 from cvgl_ray.runs.worker import Worker
 
 _PHOTOS_AT_ONCE = 64
+_UNVERIFIED = "Not verified: retrieval gives the most likely place in the index, also for a photo from elsewhere."
 
 
 class Retriever:
@@ -28,19 +31,19 @@ class Retriever:
             self.engine.attach(None)
         self.index.search(np.zeros((1, self.index.width), np.float32), 1)  # so that the first photo is no slower
 
-    def locate_all(self, photos: Sequence[Photo]) -> Iterator[Fix]:
-        for start in range(0, len(photos), _PHOTOS_AT_ONCE):
-            some = slice(start, start + _PHOTOS_AT_ONCE)
-            found = attempt_each(read_photo, photos[some], self.index.model.architecture.query_size)
+    def locate_all(self, shots: Iterable[Shot]) -> Iterator[Fix]:
+        left = iter(shots)
+        while some := list(itertools.islice(left, _PHOTOS_AT_ONCE)):
+            remote = any(storage.is_s3(shot.name) for shot in some)
+            found = attempt_each(Shot.resized, some, self.index.model.architecture.query_size, remote=remote)
             usable = {i: p for i, p in enumerate(found) if isinstance(p, np.ndarray) and detail(p) >= LEAST_DETAIL}
             answers = dict(zip(usable, self._answers(list(usable.values())) if usable else (), strict=True))
-            for i, name in enumerate(map(name_of, photos[some])):
-                if i in answers:
-                    yield Fix(name, **answers[i])
-                elif isinstance(found[i], InputError):
-                    yield Fix(name, "error", reason=str(found[i]))
+            for i, shot in enumerate(some):
+                if isinstance(found[i], InputError):
+                    yield Fix(shot.name, "error", reason=str(found[i]))
                 else:
-                    yield Fix(name, "no_fix", reason=FEATURELESS)
+                    answer = answers.get(i, {"status": "no_fix", "reason": FEATURELESS})
+                    yield Fix(shot.name, **answer, gps=shot.tags.position)
 
     def _answers(self, pixels: list[np.ndarray]) -> Iterator[dict[str, Any]]:
         layers, refiner = describe(self.engine, pixels, "query"), self.engine.refiner
@@ -63,7 +66,7 @@ class Retriever:
             if place := _known(position):
                 fields = dict(zip(axes(self.index.planar), place, strict=True))
                 known = None if np.isnan(confidence) else float(confidence)
-                yield {"status": "fix", **fields, "confidence": known, "matches": matches}
+                yield {"status": "fix", **fields, "confidence": known, "reason": _UNVERIFIED, "matches": matches}
             else:
                 reason = "The best reference has no position. Build the index with --positions."
                 yield {"status": "no_fix", "reason": reason, "matches": matches}

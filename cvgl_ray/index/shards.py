@@ -13,7 +13,6 @@ import pyarrow.parquet as pq
 
 from cvgl_ray import formats, storage
 from cvgl_ray.data.dataset import Collection
-from cvgl_ray.errors import InputError
 from cvgl_ray.geo.tiles import Tiles
 from cvgl_ray.index.blobs import Blob, damage, put
 from cvgl_ray.index.manifest import PENDING, REFERENCES, VECTORS, Shard
@@ -80,23 +79,21 @@ def write_shard(
 
 def pending_shards(folder: str, sizes: dict[str, int]) -> list[Shard]:
     """The whole shards that an interrupted build left."""
-    shards = []
-    for name in sizes:
-        if posixpath.dirname(name) == PENDING and name.endswith(".json"):
-            try:
-                shards.append(Shard.parse(formats.read_record(storage.join(folder, name), "shard")["shard"]))
-            except InputError:  # cut short by a power failure: its references are embedded again
-                continue
-    return [shard for shard in shards if shard.is_whole(sizes)]
+    records = (name for name in sizes if posixpath.dirname(name) == PENDING and name.endswith(".json"))
+    return [shard for record in records if (shard := Shard.recorded(folder, record, sizes))]
 
 
 def read_references(folder: str, shard: Shard) -> pa.Table:
     """Every column but the descriptors, which are not even fetched."""
     path = shard.files[REFERENCES].path
-    try:
+
+    def read() -> pa.Table:
         with storage.open_file(storage.join(folder, path)) as source:
             file = pq.ParquetFile(source, page_checksum_verification=True)
             return file.read([name for name in file.schema_arrow.names if name != DESCRIPTOR], use_threads=False)
+
+    try:
+        return storage.patiently(folder, read)
     except (OSError, pa.ArrowInvalid) as error:
         raise damage(folder, path) from error
 
@@ -105,9 +102,10 @@ class LayerFile:
     """One shard's layer. It is mapped into memory if it is local, and otherwise read by ranges."""
 
     def __init__(self, folder: str, blob: Blob) -> None:
+        self._path = storage.join(folder, blob.path)
         try:
-            self._source = storage.open_file(storage.join(folder, blob.path))
-            np.lib.format.read_magic(header := io.BytesIO(self._source.read(1024)))
+            self._source = storage.open_file(self._path)
+            np.lib.format.read_magic(header := io.BytesIO(storage.read_range(self._path, self._source, 0, 1024)))
             shape, _, self._dtype = np.lib.format.read_array_header_1_0(header)
         except (OSError, ValueError) as error:
             raise damage(folder, blob.path) from error
@@ -130,7 +128,8 @@ class LayerFile:
         if self._mapped is not None:
             return self._mapped[first : first + count]
         row_bytes = self._dtype.itemsize * math.prod(self._row_shape)
-        return self._array(self._source.read_at(count * row_bytes, self._start + first * row_bytes))
+        start = self._start + first * row_bytes
+        return self._array(storage.read_range(self._path, self._source, start, count * row_bytes))
 
     def _array(self, data: bytes | pa.Buffer) -> np.ndarray:
         return np.frombuffer(data, self._dtype).reshape(-1, *self._row_shape)

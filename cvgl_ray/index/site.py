@@ -26,7 +26,7 @@ from cvgl_ray.errors import InputError
 from cvgl_ray.geo.maps import open_map
 from cvgl_ray.index.atlas.building import are_maps
 from cvgl_ray.index.fixes import Fix, write_fixes
-from cvgl_ray.index.photos import list_photos, read_whole, tags_of
+from cvgl_ray.index.photos import Shot, list_photos
 from cvgl_ray.index.video import is_video, read_frames
 from cvgl_ray.lease import lease
 from cvgl_ray.recipes.loading import changed
@@ -75,7 +75,9 @@ def _read_apart(source: Source, recipe: str) -> tuple[Dataset, Collection, Colle
     dataset = read(bare) if source.data or source.references else None
     if not (dataset and dataset.train and are_maps(references := dataset.train.references)):
         raise InputError(f"The recipe {recipe} needs a georeferenced map. Give one as --references.")
-    photos = list_photos([queries]) if (queries := resolve(source.queries, "--queries")) else dataset.train.queries
+    queries = resolve(source.queries, "--queries")
+    photos, notes = list_photos([queries]) if queries else (dataset.train.queries, [])
+    dataset = replace(dataset, notes=(*dataset.notes, *notes))
     maps = set(map(file_of, references.paths))
     photos = photos.take([i for i, path in enumerate(photos.paths) if path not in maps])
     return read(source) if source.pairs or source.positions else dataset, references, photos
@@ -97,8 +99,8 @@ def _video_digest(path: str) -> str:
     if not storage.exists(path):  # a link to nothing, which is counted when it is read
         return ""
     with storage.open_file(path) as file:
-        size = file.size()
-        ends = [file.read_at(min(_VIDEO_SAMPLE, size), start) for start in (0, max(size - _VIDEO_SAMPLE, 0))]
+        length = min(size := file.size(), _VIDEO_SAMPLE)
+        ends = [storage.read_range(path, file, start, length) for start in (0, size - length)]
     return formats.digest(b"%d" % size + b"".join(ends))
 
 
@@ -148,7 +150,7 @@ def _align(
             locator.forget()
             try:
                 for time_s, share, frame in read_frames(path, _EVERY_S) if is_video(path) else [(None, 1.0, path)]:
-                    pixels, gps = read_whole(frame), tags_of(frame).position
+                    pixels, gps = (shot := Shot(frame)).whole(), shot.tags.position
                     yield replace(locator.track(pixels), file=name, time_s=time_s, gps=gps), pixels
                     progress("flight", "aligning", (number + share) / len(photos))
             except InputError as error:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cvgl_ray import storage
+from cvgl_ray.align.grid import ARCHITECTURE
 from cvgl_ray.data.source import Location, resolve
 from cvgl_ray.errors import InputError
 from cvgl_ray.index.blobs import damage, file_sizes
@@ -16,15 +17,17 @@ from cvgl_ray.index.manifest import MODEL, Manifest, read_manifest
 from cvgl_ray.models.stored import StoredModel, find_model
 
 if TYPE_CHECKING:
+    import torch
+
     from cvgl_ray.index.approximate import Approximate
     from cvgl_ray.search.vectors import Vectors
 
 
 class Index(Contents):
-    """Opening one reads the manifest and lists the files."""
+    """Opening one reads the manifest and lists the files. It is searched on `device`, by default a GPU if any."""
 
-    def __init__(self, path: Location, manifest: Manifest | None = None) -> None:
-        folder = resolve(path, "--index") or ""
+    def __init__(self, path: Location, manifest: Manifest | None = None, device: torch.device | None = None) -> None:
+        folder, self._device = resolve(path, "--index") or "", device
         try:
             self.manifest, sizes = manifest or read_manifest(folder), file_sizes(folder)
         except OSError as error:
@@ -40,14 +43,21 @@ class Index(Contents):
         require_model(self.folder, self.manifest.model, model)
         return model
 
+    @functools.cached_property
+    def device(self) -> torch.device:
+        from cvgl_ray.hardware import default_device
+
+        return self._device or default_device()
+
     def search(self, queries: np.ndarray, k: int, *, exact: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """(Q, k) scores and ids of each query descriptor's best references, best first."""
         from cvgl_ray.search.exact import search
         from cvgl_ray.search.vectors import checked
 
-        vectors, _ = checked(queries, np.empty((0, self.width), np.float32))
-        if self.manifest.approximation and not exact and len(vectors):
-            return self._approximate.search(vectors.values.cpu().numpy(), k)
+        if self.manifest.approximation and not exact:
+            vectors, _ = checked(queries, np.empty((0, self.width), np.float32))
+            if len(vectors):
+                return self._approximate.search(vectors.values.cpu().numpy(), k)
         found = search(checked(queries, self._loaded.values[:0])[0], self._loaded, k, 0)
         return found.scores, found.ids
 
@@ -58,15 +68,20 @@ class Index(Contents):
         from cvgl_ray.search.vectors import checked
 
         vectors = self.vectors()
-        fits = torch.cuda.is_available() and 2 * vectors.nbytes < torch.cuda.mem_get_info()[0]
-        return checked(vectors[:0], vectors, "cuda" if fits else "cpu")[1]
+        fits = self.device.type == "cuda" and 2 * vectors.nbytes < torch.cuda.mem_get_info(self.device)[0]
+        return checked(vectors[:0], vectors, self.device if fits else "cpu")[1]
 
     @functools.cached_property
     def _approximate(self) -> Approximate:
         from cvgl_ray.index.approximate import Approximate
 
         assert self.manifest.approximation is not None
-        return Approximate.open(self, self.manifest.approximation)
+        return Approximate.open(self, self.manifest.approximation, self.device)
+
+
+def is_trained(model: StoredModel) -> bool:
+    """Whether it is not the published backbone that an index of maps gets when no model is given."""
+    return model.architecture != ARCHITECTURE
 
 
 def require_model(folder: str, fingerprint: str, model: StoredModel) -> None:

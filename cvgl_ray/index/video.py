@@ -41,9 +41,9 @@ def read_frames(path: str, every_s: float) -> Iterator[tuple[float, float, np.nd
 def _opened(path: str) -> Iterator[cv2.VideoCapture]:
     with tempfile.TemporaryDirectory() as scratch:
         if storage.is_s3(path):  # the decoder needs a file
-            with storage.open_file(path) as source:
-                source.download(path := storage.join(scratch, posixpath.basename(path)))
+            storage.download(path, path := storage.join(scratch, posixpath.basename(path)))
         video = cv2.VideoCapture(path, cv2.CAP_FFMPEG)
+        video.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # which OpenCV 4.11 leaves off
         try:
             yield video
         finally:

@@ -139,5 +139,5 @@ class Matcher(nn.Module):
 
 
 def _gather(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-    """`rows[places]`, with a gradient that is summed in a fixed order."""
+    """`rows[places]`, with a gradient that a CPU sums in a fixed order."""
     return rows.index_select(0, places.flatten()).unflatten(0, places.shape)

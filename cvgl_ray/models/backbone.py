@@ -61,15 +61,8 @@ class Backbone(nn.Module):
         for column, module in enumerate(self.drop_paths):
             module.chance = None if chances is None else chances[:, column]
 
-    def forward(self, images: torch.Tensor, pooled: bool, with_cells: bool = False) -> Any:
-        """(B, 3, H, W) in [0, 1] to the last feature map as (B, N, C), or its average as (B, C).
-
-        `with_cells` returns the feature map too, first.
-        """
-        cells, output = self._features(images, pooled)
-        return (cells, output) if with_cells else output
-
-    def _features(self, images: torch.Tensor, pooled: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, images: torch.Tensor, pooled: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """(B, 3, H, W) in [0, 1] to the last feature map as (B, N, C); and that again, or if `pooled` its average."""
         images = (images - self.mean) / self.std
         if self.depth:
             (features,) = self.net.forward_intermediates(images, indices=[self.depth - 1], intermediates_only=True)

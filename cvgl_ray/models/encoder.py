@@ -60,7 +60,7 @@ class Encoder(nn.Module):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         backbone, pooled = self.backbone(view), self.architecture.head == "average"
         backbone.set_chances(chances)
-        cells, features = backbone(images.contiguous(memory_format=torch.channels_last), pooled, with_cells=True)
+        cells, features = backbone(images.contiguous(memory_format=torch.channels_last), pooled)
         with torch.autocast(images.device.type, enabled=False):
             return F.normalize(self._pool(features.float(), view), dim=1), cells
 
@@ -84,7 +84,7 @@ class Encoder(nn.Module):
         size = self.architecture.size(view)
         try:
             with torch.no_grad():
-                _, cells, channels = self.backbone(view)(torch.zeros(1, 3, *size), False).shape
+                _, cells, channels = self.backbone(view)(torch.zeros(1, 3, *size), False)[0].shape
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"model.{view}_size: '{self.architecture.backbone}' cannot take {size}: {error}") from None
         self.channels: int = channels

@@ -24,7 +24,8 @@ def arithmetic(
 ) -> Iterator[None]:
     """Run networks in `dtype`. The compiler chooses its own kernels. Weights that are used `once` are not kept cast."""
     rerouted = device.type == "cpu" and hardware.ONEDNN and not compiled
-    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=not once)
+    # Compiled code is specialised on the cache's setting, and has no use for it.
+    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=compiled or not once)
     with autocast, _Routes() if rerouted else contextlib.nullcontext():
         yield
 

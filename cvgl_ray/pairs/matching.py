@@ -8,10 +8,15 @@ from cvgl_ray.pairs.selector import Round, Selector
 from cvgl_ray.search.result import Neighbors
 
 
-def retrieval_margins(neighbors: Neighbors) -> np.ndarray:
-    """(Q,) each query's best score minus its second best (PPLR eq. 5). With one reference to choose from it is 0."""
-    best = neighbors.scores[:, :2].astype(np.float64)
-    return best[:, 0] - best[:, -1]
+def retrieval_margins(neighbors: Neighbors, current: Round) -> np.ndarray:
+    """(Q,) each query's best score minus that of its best reference of other ground (PPLR eq. 5).
+
+    If none of other ground is listed, the last score gives a lower bound. With one reference that is 0.
+    """
+    elsewhere = ~current.overlapping(neighbors.ids[:, :1], neighbors.ids)
+    elsewhere[:, -1] = True
+    runner_up = neighbors.scores[np.arange(len(elsewhere)), elsewhere.argmax(1)]
+    return neighbors.scores[:, 0].astype(np.float64) - runner_up
 
 
 class MarginGated(Selector):

@@ -30,7 +30,7 @@ class Mutual(MarginGated):
     def select(self, current: Round, state: State) -> Selection:
         found = current.search(2, 1)
         matched = soft_matches(found)
-        pairs = self.gate(matched, retrieval_margins(found), current)
+        pairs = self.gate(matched, retrieval_margins(found, current), current)
         funnel = {"mutual": matched, "margin_gate": pairs}
         return self.add_unlabelled(Selection(queries=pairs[:, 0], references=pairs[:, 1], funnel=funnel), current)
 

@@ -59,7 +59,7 @@ class Pplr(MarginGated):
     def select(self, current: Round, state: State) -> Selection:
         # The margin needs a runner-up even when k is 1.
         found = current.search(max(self.neighbors, 2), 1)
-        margins = retrieval_margins(found)
+        margins = retrieval_margins(found, current)
         progress = current.epoch / (self.ease_share * current.epochs)
         keep = power_ease(self.keep_start, self.keep_middle, self.keep_end, progress)
         retain = cosine_ease(self.retain_start, self.retain_end, progress)
@@ -106,8 +106,9 @@ class Pplr(MarginGated):
         for draw in range(self.augmentations):
             again = current.search_augmented(queries, draw)
             # Eq. 8 follows the query's overall best reference, which need not be its reciprocal match.
-            unchanged = again.ids[:, 0] == best[queries]
-            scores.append(consistency(unchanged, margins[queries], retrieval_margins(again), self.consistency_weight))
+            unchanged = current.overlapping(again.ids[:, 0], best[queries])
+            new_margins = retrieval_margins(again, current)
+            scores.append(consistency(unchanged, margins[queries], new_margins, self.consistency_weight))
         return pairs[np.min(scores, axis=0) >= self.consistency_threshold]
 
     def _update_history(self, retrieved: np.ndarray, query_count: int, state: State) -> np.ndarray:

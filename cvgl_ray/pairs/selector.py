@@ -34,6 +34,8 @@ class Round:
     """(P, 2) true pairs that the recipe asked for. Empty in a label-free recipe."""
     reference_positions_m: np.ndarray | None = None
     """(R, 2 or 3) Cartesian metres, given only along with trusted pairs, and only if the data has positions."""
+    overlapping: Callable[[np.ndarray, np.ndarray], np.ndarray] = np.equal
+    """Whether references, by ids that broadcast, show the same ground. Among tiles, searches go deeper than asked."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,7 +24,7 @@ class Steam(MarginGated):
     def select(self, current: Round, state: State) -> Selection:
         found = current.search(2, self.neighbors or max(3, math.ceil(current.query_count / current.reference_count)))
         matched = soft_matches(found)
-        pairs = self.gate(matched, retrieval_margins(found), current)
+        pairs = self.gate(matched, retrieval_margins(found, current), current)
         funnel = {"soft_match": matched, "margin_gate": pairs}
         if self.repository:
             pairs = funnel["repository"] = self._purify(pairs, found.scores[pairs[:, 0], 0], current.query_count, state)

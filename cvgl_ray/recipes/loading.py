@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import posixpath
 import re
 from collections import Counter
@@ -74,7 +75,25 @@ def _read(recipe: str, children: tuple[str, ...]) -> _Tree:
     merged: _Tree = {}
     for parent in parents if isinstance(parents, list) else [parents]:
         merged = _merge(merged, _read(str(parent), (*children, path)))
+    if not children:  # a part for others to extend may name what it lacks
+        _require_known(tree, merged, path)
     return _merge(merged, tree)
+
+
+def _require_known(tree: _Tree, parents: _Tree, path: str) -> None:
+    """What the schema cannot see once the two are merged."""
+    for key in tree:
+        if difflib.get_close_matches(str(key).lower(), ["extends"], cutoff=0.8):
+            raise InputError(f"{path}: there is no key '{key}'. Did you mean 'extends'?")
+    known, given = parents.get("stages"), tree.get("stages")
+    if not (isinstance(known, dict) and isinstance(given, dict)):
+        return
+    for name, stage in given.items():
+        if name not in known and not (isinstance(stage, dict) and "kind" in stage):
+            raise InputError(
+                f"{path}: the recipe that it extends has no stage '{name}'.{suggest(str(name), map(str, known))} "
+                "A new stage needs a `kind`."
+            )
 
 
 def _locate(recipe: str, child: str | None) -> str:
@@ -96,11 +115,24 @@ class _Loader(yaml.SafeLoader):
         for key, times in keys.items():
             if times > 1:
                 raise yaml.MarkedYAMLError(problem=f"'{key}' is given twice", problem_mark=node.start_mark)
+        stages = [value for key, value in node.value if key.value == "stages" and isinstance(value, yaml.MappingNode)]
+        for name, stage in stages[0].value if stages else ():
+            if stage.value == "":  # its keys may be commented out
+                problem = f"'{name.value}' is empty: write null to leave the stage out, or remove the line to keep it"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=name.start_mark)
         return super().construct_mapping(node, deep)
 
+    def construct_yaml_int(self, node: yaml.ScalarNode) -> int:
+        """YAML 1.1 takes 010 for 8, and the 05 of a decimal comma for an item of its own."""
+        if re.match(r"[-+]?0\d", node.value):
+            problem = f"{node.value} is unclear: write no leading zero, and decimals with a point"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return super().construct_yaml_int(node)
 
-# YAML 1.1 takes 1e-4 for a word, as it has no point.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+[eE][-+]\d+$"), "-+0123456789")
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
+# YAML 1.1 takes 1e-4 and 1.0e4 for words, as they lack a point or a sign.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$"), "-+0123456789")
 
 
 def _parse(text: bytes | str, where: str) -> Any:

@@ -10,6 +10,7 @@ from cvgl_ray import formats
 from cvgl_ray.data.dataset import Dataset, Panorama, Split
 from cvgl_ray.data.images import Images
 from cvgl_ray.data.survey import require_readable
+from cvgl_ray.geo.tiles import Tiles
 from cvgl_ray.recipes.schema import Recipe
 from cvgl_ray.runs.folder import RunFolder
 from cvgl_ray.training.ground import Ground
@@ -52,6 +53,7 @@ class Material:
     """Given only along with true pairs."""
     ground: Ground | None = None
     """For the stages that train on photos of known position."""
+    tiles: Tiles | None = None
 
 
 @dataclass(frozen=True, eq=False)

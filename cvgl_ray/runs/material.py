@@ -73,6 +73,7 @@ def gather_material(recipe: Recipe, prepared: Prepared, panorama: Panorama | Non
         trusted,
         cartesian_m(positions, split.references.planar) if located and positions is not None else None,
         _ground(recipe, split),
+        split.references.tiles,
     )
 
 

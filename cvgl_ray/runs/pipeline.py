@@ -77,6 +77,7 @@ def _train(
         panorama=material.panorama,
         trusted=material.trusted.get(name, np.empty((0, 2), np.int64)),
         reference_positions_m=material.reference_positions_m if name in material.trusted else None,
+        tiles=material.tiles,
         ground=material.ground if settings.kind == "retrieval" else None,
         lessons=lessons,
         recipe=recipe.as_dict(),
@@ -91,7 +92,7 @@ def _train(
         if not (job.exam and due and isinstance(settings, Contrastive | Refining)):
             return {}
         share = (epoch + 1) / getattr(settings, "epochs", 1)
-        scores, _ = take_exam(
+        scores = take_exam(
             engine, job.exam, lambda _: context.progress("scoring", share), headline_only=True, encoded=encoded
         )
         return {"test": job.exam.key} | {f"test/{key}": value for key, value in scores[0].summary["metrics"].items()}
@@ -110,9 +111,10 @@ def _score(worker: Worker, job: Job, engine: Engine, name: str, encoded: Encoded
     if not job.exam or job.run.score(name, job.exam.key):
         return
     progress = functools.partial(worker.advance, f"score {name}", "embedding")
-    scores, picture = take_exam(engine, job.exam, progress, encoded=encoded)
+    scores = take_exam(
+        engine, job.exam, progress, encoded=encoded, picture=job.run.file("scores", f"{name}.pca.parquet")
+    )
     if collectives.rank() == 0:
-        storage.write_table(job.run.file("scores", f"{name}.pca.parquet"), picture)
         summary = summarize(job.exam, scores, find_model(job.run.stage(name)).fingerprint)
         write_scores(job.run.score_file(name), summary, scores)
     recall = scores[0].summary["metrics"].get("recall@1")

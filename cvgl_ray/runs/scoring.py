@@ -36,8 +36,9 @@ def take_exam(
     *,
     headline_only: bool = False,
     encoded: Encoded | None = None,
-) -> tuple[list[Score], pa.Table]:
-    """The score on each split, and a two-dimensional picture of the first one's descriptors."""
+    picture: str | None = None,
+) -> list[Score]:
+    """The score on each split. The file `picture` gets the first one's descriptors in two dimensions."""
     splits = exam.splits[:1] if headline_only else exam.splits
     total, done = sum(len(queries) + len(references) for _, queries, references in splits), 0
 
@@ -52,7 +53,7 @@ def take_exam(
             kept[images] = engine.encode_shard(images, view, advance=advance, refiner=engine.refiner)
         return kept[images]
 
-    scores, picture = [], None
+    scores = []
     for split, query_images, reference_images in splits:
         queries = embed(query_images, "reference" if split.reverse else "query")
         references = embed(reference_images, "query" if split.reverse else "reference")
@@ -63,9 +64,11 @@ def take_exam(
             scores.append(score(queries[0], references[0], split))
             if engine.refiner:
                 scores[-1].summary.setdefault("notes", []).append("Not reranked: the references are no tiles of a map.")
-        if picture is None:
-            picture = _picture(queries[0], references[0], split)
-    return scores, picture
+        if picture and len(scores) == 1:
+            table = _picture(queries[0], references[0], split)
+            if collectives.rank() == 0:
+                storage.write_table(picture, table)
+    return scores
 
 
 def summarize(exam: Exam, scores: list[Score], fingerprint: str) -> dict[str, Any]:
@@ -93,7 +96,7 @@ def evaluate_model(worker: Worker, model: StoredModel, exam: Exam) -> tuple[dict
     images = sum(len(queries) + len(references) for _, queries, references in exam.splits)
     # Each image is read once, and would only push training images out of the cache.
     engine = worker.engine(model, model.precision, Speed(cache_gb=0), images // collectives.world_size())
-    scores, _ = take_exam(engine, exam, functools.partial(worker.advance, "evaluate", "embedding"))
+    scores = take_exam(engine, exam, functools.partial(worker.advance, "evaluate", "embedding"))
     worker.complete("evaluate", "done")
     return summarize(exam, scores, model.fingerprint), scores
 

@@ -1,4 +1,4 @@
-"""Asking for nodes that are not up. Ray does not tell how large a cluster may grow, so the way to know is to ask."""
+"""Asking for nodes that are not up. Ray has no public call for how large a cluster may grow, so we just ask."""
 
 from __future__ import annotations
 

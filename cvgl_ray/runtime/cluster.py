@@ -68,12 +68,8 @@ def private_home(folder: Path) -> dict[str, str]:
     (folder / ".ray").mkdir(mode=0o700)
     (folder / ".ray" / "auth_token").touch(mode=0o600)
     (folder / ".ray" / "auth_token").write_text(secrets.token_hex(32))
-    real = {
-        "CVGL_CACHE": str(storage.cache_home()),
-        "AWS_CONFIG_FILE": str(Path.home() / ".aws" / "config"),
-        "AWS_SHARED_CREDENTIALS_FILE": str(Path.home() / ".aws" / "credentials"),
-        "PYTHONUSERBASE": site.getuserbase(),
-    }
+    (folder / ".aws").symlink_to(Path.home() / ".aws")  # profiles, and the tokens of a single sign-on
+    real = {"CVGL_CACHE": str(storage.cache_home()), "PYTHONUSERBASE": site.getuserbase()}
     return {name: os.environ.get(name, value) for name, value in real.items()} | {"HOME": str(folder)}
 
 

@@ -20,14 +20,15 @@ import ray
 import ray.data
 from ray.util.annotations import RayDeprecationWarning
 
-from cvgl_ray import s3, storage
+from cvgl_ray import storage
 from cvgl_ray.data.decode import file_of
-from cvgl_ray.errors import CvglError, InputError
+from cvgl_ray.errors import CvglError
 from cvgl_ray.index.manifest import Shard
 from cvgl_ray.index.plan import Task
 from cvgl_ray.models.stored import RECORD, StoredModel
+from cvgl_ray.runtime.process import RESERVED_CPUS, not_started, set_up
 from cvgl_ray.runtime.recovery import Recovery
-from cvgl_ray.runtime.team import Team, choose_team, cpus_here, node_cpus, require_visible, total
+from cvgl_ray.runtime.team import Team, choose_team, node_cpus, require_visible, total
 
 if TYPE_CHECKING:
     from cvgl_ray.index.embedding import ShardWriter
@@ -37,7 +38,6 @@ T = TypeVar("T")
 _ACTORS_PER_NODE = 8  # on CPUs, small teams of threads scale better than one large one, but each holds a model
 _START_TIMEOUT_S = 300
 _GPU_WAIT_S = 5  # the actors that embedded take a moment to give theirs back
-_CPUS = 0.01  # as for training: whole CPUs would not be had beside a running job, and the wait would look like a hang
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,7 @@ class ActorPool:
                     recovery.note_progress()
                     yield shard
             except ray.exceptions.GetTimeoutError:
-                raise InputError(
-                    f"Ray could not start {recovery.team}. Are the resources in use by another job?"
-                ) from None
+                raise not_started(recovery.team) from None
             except ray.exceptions.RayTaskError as error:
                 raise _failure(error) from None
             except ray.exceptions.RayError as error:
@@ -83,7 +81,7 @@ class ActorPool:
         setting = _Setting(folder, model, team.on_gpus, self._per_node(team), images // team.workers)
         # Ray would wait for ever to restart an actor whose node is gone. Up to Ray 2.63, that can be switched off.
         with warnings.catch_warnings(action="ignore", category=RayDeprecationWarning):
-            resources: dict[str, Any] = {"num_cpus": _CPUS, "num_gpus": int(team.on_gpus), "max_restarts": 0}
+            resources: dict[str, Any] = {"num_cpus": RESERVED_CPUS, "num_gpus": int(team.on_gpus), "max_restarts": 0}
             results = dataset.map_batches(
                 _Actor, fn_constructor_args=[setting], batch_size=1, compute=pool, **resources
             )
@@ -95,7 +93,7 @@ class ActorPool:
         on_gpu = total("GPU") > 0
         if on_gpu and not (on_gpu := _gpu_comes_free()):
             self.say("Every GPU is in use, so this runs on CPUs.")
-        remote = ray.remote(num_cpus=_CPUS, num_gpus=int(on_gpu), max_calls=1)(_run_with_all_cpus)
+        remote = ray.remote(num_cpus=RESERVED_CPUS, num_gpus=int(on_gpu), max_calls=1)(_run_with_all_cpus)
         try:
             return _unpack(ray.get(remote.remote(work, on_gpu)))
         except ray.exceptions.RayError as error:
@@ -139,18 +137,13 @@ class _Actor:
 
     @staticmethod
     def _writer(setting: _Setting) -> ShardWriter:
-        s3.trust_settings()
+        threads = set_up(setting.per_node)
         require_visible([storage.join(setting.model.folder, RECORD)])
         import torch
 
-        from cvgl_ray import hardware
         from cvgl_ray.index.embedding import ShardWriter
         from cvgl_ray.runs.worker import Worker
 
-        threads = max(1, cpus_here() // setting.per_node)
-        torch.set_num_threads(threads)  # Ray starts an actor with one
-        hardware.keep_freed_memory()
-        torch.backends.cudnn.benchmark = True
         worker = Worker(torch.device("cuda" if setting.on_gpu else "cpu"), setting.per_node)
         return ShardWriter(setting.folder, setting.model, worker, threads, setting.images)
 
@@ -167,14 +160,9 @@ def _gpu_comes_free() -> bool:
 
 
 def _run_with_all_cpus(work: Callable[[], Any], on_gpu: bool) -> bytes:
-    s3.trust_settings()
     if not on_gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # FAISS takes any GPU that it sees, another job's too
-    import faiss
-    import torch
-
-    torch.set_num_threads(cpus_here())
-    faiss.omp_set_num_threads(cpus_here())
+    set_up(1)
     return _attempt(work)
 
 

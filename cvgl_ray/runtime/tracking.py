@@ -19,11 +19,13 @@ from typing import Any
 import filelock
 
 from cvgl_ray import storage
+from cvgl_ray.errors import CvglError
 from cvgl_ray.models import stored
 from cvgl_ray.runs.folder import RunFolder
 from cvgl_ray.runs.funnel import Truth, epoch_metrics
 from cvgl_ray.runs.identity import flatten
 from cvgl_ray.training import selections
+from cvgl_ray.training.settings import Pairs
 
 _QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -43,11 +45,8 @@ def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder}/mlflow.db"
 
 
-def tracked(
-    run: RunFolder, say: Callable[[str], None], parent: str | None = None
-) -> contextlib.AbstractContextManager[None]:
-    """`parent` is the folder of the sweep that this run is a trial of."""
-    return following(RunTracker(run, parent), say)
+def tracked(run: RunFolder, say: Callable[[str], None]) -> contextlib.AbstractContextManager[None]:
+    return following(RunTracker(run), say)
 
 
 @contextlib.contextmanager
@@ -69,9 +68,10 @@ def following(tracker: _Tracker, say: Callable[[str], None]) -> Iterator[None]:
             try:
                 tracker.sync(status if last else "RUNNING")
             except Exception as error:  # MLflow raises whatever its store's driver does
-                tracker.failure = type(error).__name__  # its message may hold the URI, and so a password
+                # Its own messages may hold the URI, and so a password.
+                tracker.failure = str(error) if isinstance(error, CvglError) else type(error).__name__
                 if not (warned or ended.is_set()):
-                    say(f"MLflow is not taking metrics ({tracker.failure}). They are kept, and sent when it does.")
+                    say(f"MLflow is not taking everything ({tracker.failure}). It is kept, and sent when it does.")
                 warned = True
             ended.wait(_INTERVAL_S)
 
@@ -88,7 +88,7 @@ def following(tracker: _Tracker, say: Callable[[str], None]) -> Iterator[None]:
         thread.join(_PATIENCE_S)
         while thread.is_alive() and not tracker.failure and status != "KILLED":  # a model may take long to upload
             thread.join(1)
-        if tracker.status != status:
+        if tracker.synced != status:
             cause = tracker.failure or "no time was left"
             say(f"MLflow did not take everything ({cause}). Running the command again sends the rest.")
 
@@ -101,10 +101,12 @@ class _Tracker:
         # Settled before the thread starts, because starting a local Ray changes HOME for a moment.
         self.uri, self.lock = tracking_uri(), storage.cache_home() / "mlflow.lock"
         # A database, unlike a server, would put artifacts in the working directory.
-        self.artifacts = storage.join(storage.home(), "mlartifacts") if self.uri.startswith("sqlite:") else None
+        database = self.uri.startswith(("sqlite", "postgresql", "mysql", "mssql"))
+        self.artifacts = storage.join(storage.home(), "mlartifacts") if database else None
         self.client: Any = None
         self.state: dict[str, Any] = {}
-        self.status = ""
+        self.status = self.synced = ""
+        """What MLflow has been told; and the same once the files are sent too."""
         self.failure = ""
         """Of the last call, if it failed."""
         self.stamps: dict[tuple[str, int], int] = {}
@@ -117,9 +119,13 @@ class _Tracker:
             update = self.client.update_run if status == "RUNNING" else self.client.set_terminated
             update(self.state["run_id"], status)
             self.status = status
-        self.failure = ""
+        self._send_files(finished=status == "FINISHED")  # last, as they may go to another store, which may refuse them
+        self.failure, self.synced = "", status
 
     def _send_news(self, finished: bool) -> None:
+        raise NotImplementedError
+
+    def _send_files(self, finished: bool) -> None:
         raise NotImplementedError
 
     def _open(self) -> None:
@@ -139,9 +145,12 @@ class _Tracker:
 
     def _experiment(self, client: Any) -> str:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "cvgl_ray"
-        if experiment := client.get_experiment_by_name(name):
-            return experiment.experiment_id
-        return client.create_experiment(name, self.artifacts)
+        if not (experiment := client.get_experiment_by_name(name)):
+            return client.create_experiment(name, self.artifacts)
+        if experiment.lifecycle_stage != "active":
+            restore = f"mlflow experiments restore -x {experiment.experiment_id}"
+            raise CvglError(f"its experiment {name} is deleted: run `{restore}`, or set MLFLOW_EXPERIMENT_NAME")
+        return experiment.experiment_id
 
     def _find_or_create(self, client: Any, experiment: str, folder: str, tags: dict[str, str]) -> dict[str, Any]:
         path = storage.join(folder, _STATE)
@@ -177,12 +186,12 @@ class _Tracker:
         with tempfile.TemporaryDirectory() as scratch:
             local = storage.join(scratch, posixpath.basename(path)) if storage.is_s3(path) else path
             if local != path:
-                storage.write_bytes(local, storage.read_bytes(path))
+                storage.download(path, local)
             self.client.log_artifact(self.state["run_id"], local, folder)
 
 
 class RunTracker(_Tracker):
-    def __init__(self, run: RunFolder, parent: str | None) -> None:
+    def __init__(self, run: RunFolder, parent: str | None = None) -> None:
         super().__init__(run.path, parent)
         self.run, self.truth = run, Truth.of(run)
 
@@ -192,7 +201,19 @@ class RunTracker(_Tracker):
             for row in self.run.history(stage):
                 self._once(f"{stage}/{row['epoch']}", self._send_epoch, stage, row)
         for step, (stage, score) in enumerate(self.run.scores().items()):
-            self._once(f"{stage}/{score['test']}", self._send_score, stage, step, score)
+            self._once(f"{stage}/{score['test']}", self._send_score, step, score)
+
+    def _send_files(self, finished: bool) -> None:
+        run = self.run
+        self._once("recipe.yaml", self._send_file, run.file("recipe.yaml"), None)
+        for name in ("queries.parquet", "references.parquet"):  # the names behind the ids in the selections
+            self._once(name, self._send_file, run.file("data", "train", name), "selections")
+        for stage, settings in run.recipe().stages.items():
+            for epoch in range(1, 1 + len(run.history(stage))) if isinstance(settings, Pairs) else ():
+                path = selections.path_of(run.stage(stage), epoch)
+                self._once(f"selections/{stage}/{epoch}", self._send_file, path, f"selections/{stage}")
+        for stage, score in run.scores().items():
+            self._once(f"scores/{stage}/{score['test']}", self._send_file, run.score_file(stage), "scores")
         if finished and storage.exists(self.run.file("model", stored.RECORD)):  # a trial stopped early has none
             for name in (stored.WEIGHTS, stored.RECORD):
                 self._once(name, self._send_file, self.run.file("model", name), "model")
@@ -204,19 +225,13 @@ class RunTracker(_Tracker):
         for tag, value in (("recipe", record["recipe"]["name"]), ("dataset", record["dataset"])):
             self.client.set_tag(self.state["run_id"], tag, value)
         self._send_params({key.removeprefix("stages."): value for key, value in flatten(record["identity"]).items()})
-        self._send_file(self.run.file("recipe.yaml"), None)
-        for view in ("queries", "references"):  # the names behind the ids in the selections
-            self._send_file(self.run.file("data", "train", f"{view}.parquet"), "selections")
 
     def _send_epoch(self, stage: str, row: dict[str, Any]) -> None:
         epoch = row["epoch"]
-        if storage.exists(path := selections.path_of(self.run.stage(stage), epoch)):
-            self._send_file(path, f"selections/{stage}")
         metrics = epoch_metrics(self.run.stage(stage), self.truth, row)
         self._send_metrics({f"{stage}/{name}": value for name, value in metrics.items() if name != "epoch"}, epoch)
 
-    def _send_score(self, stage: str, step: int, score: dict[str, Any]) -> None:
-        self._send_file(self.run.score_file(stage), "scores")
+    def _send_score(self, step: int, score: dict[str, Any]) -> None:
         self._send_metrics({f"test/{name}": value for name, value in score["metrics"].items()}, step)
 
 
@@ -230,6 +245,8 @@ class _SweepTracker(_Tracker):
         self._once("params", self._send_params, self.params)
         if finished:
             self._send_metrics(self.metrics, 0)
-            for file in storage.list_files(self.folder, recursive=False):
-                if file.name != _STATE and not storage.is_hidden(file.name):
-                    self._send_file(storage.join(self.folder, file.name), None)
+
+    def _send_files(self, finished: bool) -> None:
+        for file in storage.list_files(self.folder, recursive=False) if finished else ():
+            if file.name != _STATE and not storage.is_hidden(file.name):
+                self._send_file(storage.join(self.folder, file.name), None)

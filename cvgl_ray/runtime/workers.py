@@ -23,15 +23,16 @@ import torch
 from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.exceptions import RayTrainError, WorkerGroupStartupTimeoutError
 
-from cvgl_ray import collectives, hardware, s3
+from cvgl_ray import collectives
 from cvgl_ray.data.feed import decode_on_threads
-from cvgl_ray.errors import CvglError, InputError, Paused, TrainingError
+from cvgl_ray.errors import CvglError, Paused, TrainingError
 from cvgl_ray.runs.worker import Worker
+from cvgl_ray.runtime import process
 from cvgl_ray.runtime.board import INTERVAL_S, Board, Poster
 from cvgl_ray.runtime.decoding import decode_on_cluster
 from cvgl_ray.runtime.recovery import Recovery
 from cvgl_ray.runtime.rendezvous import torch_config
-from cvgl_ray.runtime.team import Team, cpus_here, on_node, require_visible, total
+from cvgl_ray.runtime.team import Team, node_cpus, on_node, require_visible, total
 
 T = TypeVar("T")
 Progress = Callable[[str, str, float], None]
@@ -66,7 +67,7 @@ def run_on_workers(work: Callable[[Worker], T], team: Team, needs: list[str], pr
                 recovery.regroup()
                 continue
             if not furthest and isinstance(causes[0], WorkerGroupStartupTimeoutError) and not recovery.losses:
-                raise InputError(f"Ray could not start {team}. Are the resources in use by another job?") from None
+                raise process.not_started(team) from None
             if final := _final(causes, error):
                 raise final from None
             recovery.replace_lost(error)
@@ -105,7 +106,6 @@ def _attempt(config: dict[str, Any], recovery: Recovery, progress: Progress) -> 
 
 def _trainer(config: dict[str, Any], team: Team, scratch: str) -> Any:
     os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # it would hold a restart until the node is gone
-    cpus = {"CPU": 0.01}  # reserving whole CPUs would leave none for Ray Data, and hang
     return TorchTrainer(
         _work,
         train_loop_config=config,
@@ -113,12 +113,14 @@ def _trainer(config: dict[str, Any], team: Team, scratch: str) -> Any:
         scaling_config=ray.train.ScalingConfig(
             num_workers=team.workers,
             use_gpu=team.on_gpus,
-            resources_per_worker={"GPU": 1} if team.on_gpus else cpus,
+            resources_per_worker={"GPU": 1} if team.on_gpus else {"CPU": process.RESERVED_CPUS},
             placement_strategy="PACK" if team.on_gpus else "SPREAD",
         ),
         run_config=ray.train.RunConfig(
             name=f"cvgl-{uuid.uuid4().hex[:8]}",
             storage_path=scratch,  # checkpoints are ours, not Ray's
+            # The work runs on a second thread, whose own heap would map and fault in each large tensor anew.
+            worker_runtime_env={"env_vars": {"MALLOC_ARENA_MAX": "1"}},
             failure_config=ray.train.FailureConfig(  # type: ignore[call-arg]
                 controller_failure_limit=0, max_preemption_failures=0
             ),
@@ -128,17 +130,16 @@ def _trainer(config: dict[str, Any], team: Team, scratch: str) -> Any:
 
 def _work(config: dict[str, Any]) -> Any:
     context, device = ray.train.get_context(), ray.train.torch.get_device()
-    s3.trust_settings()
+    process.set_up(context.get_local_world_size())
     require_visible(config["needs"])
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    torch.set_num_threads(max(1, cpus_here() // context.get_local_world_size()))  # Ray starts a worker with one
-    hardware.keep_freed_memory()
-    torch.backends.cudnn.benchmark = True
     tasks = max(1, total("CPU") // context.get_world_size())
+    # Ray Data divides each node's CPUs among all the workers, and rounds down.
+    crowded = context.get_world_size() > max(node_cpus(), default=0)
 
     def decode(paths: list[str], size: tuple[int, int]) -> Iterator[np.ndarray]:
-        few = len(paths) <= _FEW_IMAGES
+        few = crowded or len(paths) <= _FEW_IMAGES
         return decode_on_threads(paths, size) if few else decode_on_cluster(paths, size, tasks=tasks)
 
     worker = Worker(device, context.get_local_world_size(), decode)

@@ -66,7 +66,7 @@ def _measure(worker: Worker, engine: Engine, order: Order) -> float:
         material = order.job.material
         value = agreement(engine, order.probe, material.queries, material.references, order.room, progress)
     else:
-        scores, _ = take_exam(engine, order.probe, progress, headline_only=True)
+        scores = take_exam(engine, order.probe, progress, headline_only=True)
         if order.metric not in scores[0].summary["metrics"]:
             raise InputError(f"The score has no {order.metric}: no query that was scored has the truth for it.")
         value = scores[0].summary["metrics"][order.metric]

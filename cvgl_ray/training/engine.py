@@ -32,6 +32,7 @@ class Engine:
         if compile:
             # Dynamic shapes would cost the channels-last kernels. Each stage, view and micro-batch is then a graph.
             torch._dynamo.config.recompile_limit = 64
+            torch._dynamo.config.suppress_errors = True  # a host without a C compiler runs the network as it is
             for backbone in encoder.backbones.values():
                 backbone.compile(dynamic=False)
 

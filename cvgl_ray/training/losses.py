@@ -8,28 +8,31 @@ from torch.nn import functional as F
 
 def info_nce(
     logits: torch.Tensor,
-    smoothing: float = 0.0,
+    smoothing: float | torch.Tensor = 0.0,
     weights: torch.Tensor | None = None,
     labelled: torch.Tensor | None = None,
+    negatives: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The weighted mean (PPLR's eq. 9) of each pair's row and column cross-entropy, for (B, B) scaled similarities.
 
+    `smoothing`, for all pairs or for each, is the share of a label that is spread over the classes that it meets.
     With `labelled`, UCVGL's rule: one more class with logit 0, which is the target of the unlabelled pairs.
+    With (B, B) `negatives`, row i meets column j only where that is true.
     """
-    count = len(logits)
-    both = torch.cat([logits, logits.T])
-    targets = torch.arange(count, device=logits.device)
+    own = torch.eye(len(logits), dtype=torch.bool, device=logits.device)
+    met = torch.ones_like(own) if negatives is None else negatives | own
+    both, met = torch.stack([logits, logits.T]), torch.stack([met, met.T])
     if labelled is not None:
-        both, targets = F.pad(both, (0, 1)), torch.where(labelled, targets, count)
-    losses = F.cross_entropy(both, targets.repeat(2), label_smoothing=smoothing, reduction="none").view(2, -1).mean(0)
+        both, met = F.pad(both, (0, 1)), F.pad(met, (0, 1), value=True)
+        own = torch.column_stack([own & labelled, ~labelled])
+    surprise = -both.masked_fill(~met, -torch.inf).log_softmax(2).masked_fill(~met, 0)
+    losses = ((1 - smoothing) * (surprise * own).sum(2) + smoothing * surprise.sum(2) / met.sum(2)).mean(0)
     return losses.mean() if weights is None else (weights * losses).sum() / (weights.sum() + 1e-12)
 
 
-def overlap_info_nce(logits: torch.Tensor, ious: torch.Tensor, slope: float) -> torch.Tensor:
+def overlap_smoothing(ious: torch.Tensor, slope: float) -> torch.Tensor:
     """The less a pair overlaps, the more its label is smoothed (the LocFusion paper's eqs. 5-8)."""
-    kept = torch.sigmoid(slope * ious)
-    targets = kept.diag() + (1 - kept[:, None]) / len(logits)
-    return F.cross_entropy(torch.cat([logits, logits.T]), targets.repeat(2, 1))
+    return 1 - torch.sigmoid(slope * ious)
 
 
 def margin_weights(margins: torch.Tensor, lowest: float) -> torch.Tensor:

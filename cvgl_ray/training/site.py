@@ -1,12 +1,10 @@
-"""Batches and a loss for one site, whose tiles overlap and may be too few to fill a batch with separate places."""
+"""Batches and negatives for one site, whose tiles overlap and may be too few to fill a batch with separate places."""
 
 from __future__ import annotations
 
 import math
 
 import numpy as np
-import torch
-from torch.nn import functional as F
 
 from cvgl_ray.data.images import Images
 from cvgl_ray.data.views import parse_view
@@ -44,12 +42,3 @@ class SitePairs:
         views, tiles = self.pairs[batch].T
         apart = ~self.ground.tiles.overlapping(tiles[:, None], tiles) & (self.ground.ious(views[:, None], tiles) == 0)
         return apart & (~self.of_flight[batch, None] | self.flown[batch])
-
-
-def info_nce_among(logits: torch.Tensor, negatives: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
-    """Symmetric InfoNCE in which each pair meets only its `negatives`. All but `kept` of its label is spread evenly."""
-    own = torch.eye(len(logits), dtype=torch.bool, device=logits.device)
-    counted = torch.cat([negatives | own, negatives.T | own])
-    spread = counted / counted.sum(1, keepdim=True)
-    targets = kept.diag().repeat(2, 1) + (1 - kept).repeat(2)[:, None] * spread
-    return F.cross_entropy(torch.cat([logits, logits.T]).masked_fill(~counted, -1e4), targets)

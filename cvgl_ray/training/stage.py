@@ -13,6 +13,7 @@ from torch import nn
 from cvgl_ray import collectives, randomness
 from cvgl_ray.data.dataset import Panorama
 from cvgl_ray.data.images import Images
+from cvgl_ray.geo.tiles import Tiles
 from cvgl_ray.models.settings import Size
 from cvgl_ray.randomness import Draws
 from cvgl_ray.training.engine import Engine
@@ -37,6 +38,8 @@ class Context:
     panorama: Panorama | None = None
     trusted: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
     reference_positions_m: np.ndarray | None = None
+    tiles: Tiles | None = None
+    """Where the references lie, if they are tiles of maps. It says nothing of the photos."""
     ground: Ground | None = None
     lessons: Lessons | None = None
     recipe: dict[str, Any] = field(default_factory=dict)
@@ -75,12 +78,16 @@ class Epoch:
 
 class Batch(NamedTuple):
     step: int
-    size: int
-    """Over all workers."""
+    ids: list[np.ndarray]
+    """Of each source, over all workers."""
     pixels: list[torch.Tensor]
     """This worker's shard of each source."""
     draws: Draws
     """Keyed by seed, stage, epoch, step and place in the global batch."""
+
+    @property
+    def size(self) -> int:
+        return len(self.ids[0])
 
 
 class Stage:
@@ -120,5 +127,6 @@ class Stage:
             )
             for images, size, batches in plan.sources
         ]
-        for step, (size, mine, *pixels) in enumerate(zip(sizes, rows, *streams, strict=True), first):
-            yield Batch(step, size, pixels, self.context.draws(mine, epoch, step))
+        for step, (mine, *pixels) in enumerate(zip(rows, *streams, strict=True), first):
+            ids = [source.batches[step] for source in plan.sources]
+            yield Batch(step, ids, pixels, self.context.draws(mine, epoch, step))

@@ -1,4 +1,5 @@
 import csv
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -14,7 +15,7 @@ from cvgl_ray.cli import app
 from cvgl_ray.index.fixes import Fix
 from tests import ground
 from tests.align import scene
-from tests.align.scene import off_m, photo
+from tests.align.scene import off_m, photo, save_tagged
 
 
 @pytest.fixture
@@ -159,3 +160,14 @@ def test_interruption_keeps_the_rows_so_far_and_an_earlier_result(site, tmp_path
     with pytest.raises(KeyboardInterrupt):
         cvgl_ray.locate(scene.save_tagged(tmp_path / "a.jpg", photo()), site, out=out, quiet=True)
     assert out.read_text() == "earlier" and "a.jpg,no_fix" in (tmp_path / "fixes.partial.csv").read_text()
+
+
+def test_photos_from_an_iterator_keep_their_own_fixes_in_any_form_and_with_a_wrong_yaw(locator, tmp_path):
+    places = {"a.jpg": (-100, 100), "b.tif": (60, -40), "c.png": (0, 90), "d.jpg": (-50, -80)}
+    save_tagged(tmp_path / "a.jpg", photo(*places["a.jpg"], 30), yaw_deg=210)
+    cv2.imwrite(tmp_path / "b.tif", photo(*places["b.tif"])[..., ::-1].astype(np.uint16) * 4)
+    Image.fromarray(photo(*places["c.png"])).convert("RGBA").save(tmp_path / "c.png")
+    Image.fromarray(photo(*places["d.jpg"])).convert("CMYK").save(tmp_path / "d.jpg", quality=95)
+    fixes = {Path(fix.file).name: fix for fix in locator.locate_all(tmp_path.iterdir())}
+    assert all(off_m(fixes[name], *place) < 1 for name, place in places.items())
+    assert fixes["a.jpg"].heading_deg == pytest.approx(30, abs=1)

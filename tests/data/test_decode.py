@@ -1,5 +1,6 @@
 import io
 
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cvgl_ray.data import decode as module
-from cvgl_ray.data.decode import decode, find_fault, read_image
+from cvgl_ray.data.decode import decode, find_fault, read_image, read_size
 from cvgl_ray.errors import InputError
 from tests.miniatures import overhead
 
@@ -142,3 +143,22 @@ def test_16_bit_tiff_stored_band_by_band_keeps_its_colours(tmp_path):
     with rasterio.open(tmp_path / "a.tif", "w", "GTiff", 16, 16, 3, **layout) as file:
         file.write((pixels * 257).astype(np.uint16))
     assert (decode((tmp_path / "a.tif").read_bytes(), (16, 16)) == pixels.transpose(1, 2, 0)).all()
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+@pytest.mark.parametrize("bits", [10, 12, 14])
+@pytest.mark.parametrize("pixels", [GREY, PIXELS], ids=["grey", "colour"])
+def test_a_sensor_of_fewer_bits_in_a_16_bit_file_is_not_dark(pixels, bits, suffix):
+    pixels = pixels.copy()
+    pixels[0, 0] = 255
+    stored = (pixels * ((2**bits - 1) / 255)).round().astype(np.uint16)
+    data = cv2.imencode(suffix, np.atleast_3d(stored)[..., ::-1])[1].tobytes()
+    np.testing.assert_array_equal(decode(data, (48, 64)), np.broadcast_to(np.atleast_3d(pixels), (48, 64, 3)))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_the_size_is_the_upright_images(kind, orientation, tmp_path):
+    (exif := Image.Exif())[274] = orientation
+    (tmp_path / "photo").write_bytes(encode(STORED[orientation].copy(), kind, exif=exif))
+    assert read_size(str(tmp_path / "photo")) == (48, 64)

@@ -1,5 +1,6 @@
 """What users bring that is large, old or incomplete, and the limits on it."""
 
+import os
 import shutil
 import tracemalloc
 
@@ -10,6 +11,7 @@ from rasterio import Affine
 from rasterio.windows import Window
 
 from cvgl_ray import collectives
+from cvgl_ray.data.check import check
 from cvgl_ray.data.decode import read_image
 from cvgl_ray.data.feed import Feed, decode_on_threads
 from cvgl_ray.data.images import Images
@@ -110,3 +112,19 @@ def test_eleven_images_on_three_workers_are_each_embedded_once(tmp_path, monkeyp
     monkeypatch.setattr(collectives, "world_size", lambda: 3)
     np.testing.assert_allclose(np.concatenate([as_rank(rank) for rank in range(3)]), alone, atol=1e-5)
     assert decoded == paths
+
+
+def test_a_note_whose_name_is_not_utf_8_is_passed_over(tmp_path):
+    for view in ("queries", "references"):
+        make_images(tmp_path / view, range(3), seed=len(view))
+    clean = check(Source(tmp_path)).lines()
+    for folder in (tmp_path, tmp_path / "queries"):
+        (folder / os.fsdecode(b"Notiz_\xfc.txt")).touch()
+    assert check(Source(tmp_path)).lines() == clean
+
+
+@pytest.mark.parametrize(("queries", "message"), [("~no-such-user", "There is no folder"), ("tiles", "both query")])
+def test_a_folder_that_cannot_hold_the_queries_is_refused(queries, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=message):
+        read(Source(queries=queries, references=make_images(tmp_path / "tiles", range(2))))

@@ -38,10 +38,12 @@ def world_file(folder, crs, projection=True):
     return folder / "map.jpg"
 
 
-def mbtiles(folder):
+def mbtiles(folder, bounds=None):
     with closing(sqlite3.connect(folder / "map.mbtiles")) as database, database:
         database.execute("create table metadata (name text, value text)")
         database.execute("insert into metadata values ('name', 'ground'), ('format', 'png')")
+        if bounds:
+            database.execute("insert into metadata values ('bounds', ?)", [bounds])
         database.execute("create table tiles (zoom_level int, tile_column int, tile_row int, tile_data blob)")
         for (x, y), pixels in ground.web_tiles().items():
             Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
@@ -75,6 +77,10 @@ FORMS = {
     "south up": lambda folder: ground.write_map(folder / "map.tif", south_up=True),
     "cog": lambda folder: converted(folder, "map.tif", driver="COG", blocksize=128),
     "vrt": lambda folder: converted(folder, "map.vrt", driver="VRT"),
+    "jpeg 2000": lambda folder: converted(folder, "map.jp2", driver="JP2OpenJPEG", quality=100, reversible=True),
+    "geopackage": lambda folder: converted(folder, "map.gpkg", driver="GPKG", tile_format="PNG"),
+    "png with aux.xml": lambda folder: converted(folder, "map.png", driver="PNG", worldfile=True),
+    "mbtiles with the world's bounds": lambda folder: mbtiles(folder, "-180,-85,180,85"),
     "world file": lambda folder: world_file(folder, UTM),
     "world file in degrees": lambda folder: world_file(folder, "EPSG:4326", projection=False),
     "mbtiles": mbtiles,
@@ -125,6 +131,42 @@ def test_a_map_on_s3_gives_the_same_tiles_and_digests(form, s3_bucket, tmp_path)
     here, there = tiles_of(path), tiles_of(str(path).replace(str(tmp_path), remote))
     assert survey(here) == survey(there)
     assert np.array_equal(*(list(decode_on_threads(view.paths[:6], (32, 32))) for view in (here, there)))
+
+
+def test_a_map_on_s3_is_read_with_credentials_that_only_boto3_finds(s3_bucket, tmp_path, monkeypatch):
+    storage.write_bytes(remote := f"{s3_bucket}/{tmp_path.name}/map.tif", FORMS["utm"](tmp_path).read_bytes())
+    (tmp_path / "keys.json").write_text('{"Version": 1, "AccessKeyId": "a", "SecretAccessKey": "b"}')
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = cat {tmp_path}/keys.json\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    assert_shows_the_ground(tiles_of(remote, tile_m=50, levels=2), 4)
+
+
+def test_a_vrt_stands_for_the_sheets_beside_it_and_a_geopackage_is_found(tmp_path):
+    converted(tmp_path, "map.vrt", driver="VRT")
+    rasterio.shutil.copy(tmp_path / "plain.tif", tmp_path / "other.gpkg", driver="GPKG")
+    dataset = read(Source(references=tmp_path))
+    assert {name.split("/")[0] for name in dataset.train.references.names} == {"map.vrt", "other.gpkg"}
+    assert len(dataset.notes) == 1
+
+
+def test_empty_tiles_and_a_zoom_cut_short_are_named(tmp_path):
+    folder = ground.write_xyz(tmp_path)
+    first, second, *_ = sorted(folder.glob("17/*/*.png"))
+    first.write_bytes(b"")
+    assert f"It has 1, such as {first}" in read(Source(references=folder)).notes[1]
+    deeper = folder / f"18/{2 * int(second.parent.name)}/{2 * int(second.stem)}.png"
+    deeper.parent.mkdir(parents=True)
+    Image.fromarray(ground.raster()[0][:256, :256]).save(deeper)
+    os.utime(folder, ns=(1, 1))
+    assert "18 reaches 1 of the" in read(Source(references=folder)).notes[1]
+
+
+def two_layers(folder):
+    path = converted(folder, "map.gpkg", driver="GPKG")
+    rasterio.shutil.copy(folder / "plain.tif", path, driver="GPKG", raster_table="second", append_subdataset=True)
+    return path
 
 
 def test_one_band_is_grey(tmp_path):
@@ -240,6 +282,7 @@ def plain(folder):
             {},
             "outside the range of its CRS",
         ),
+        (two_layers, {}, "is not one map: it holds GPKG"),
         (truncated, {}, "cut short or damaged"),
         (lambda folder: with_bands(folder, np.zeros_like), {}, "No tile could be cut"),
         (FORMS["utm"], {"tile_m": 2}, "under 32 pixels wide. Give --tile-m 1"),

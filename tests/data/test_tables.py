@@ -29,6 +29,7 @@ def table(tmp_path):
         'query,reference\nday 1/a.JPG,t1.png\n"Zürich, 東.jpg",t0.png',
         "\ufeffQuery;Reference\r\nday 1\\a.JPG;t1.png\r\n;\r\n\r\nZürich, 東.jpg;t0.png\r\n",
         "Flight 3, pairs\t\t\n\nREFERENCE \tnote\t query\nt0.png\t\tZürich, 東.jpg\nt1.png\tok\t./day\xa01/a.JPG\n",
+        'query,reference,note\na.JPG,t1.png,"two lines,\nand, commas"\n"Zürich, 東.jpg",t0.png',
         'sep=;\rquery;reference\r"day 1/a.jpg"; t1.png;;\rquery;reference\rZürich, 東.jpg;t0.png\ra.JPG;t1.png\r',
         "query;reference\nqueries/day 1/a.JPG;/data/references/t1.png\n# checked\nZürich, 東.jpg;references/t0.png\n",
     ],
@@ -47,6 +48,8 @@ def test_spreadsheet_forms_give_the_same_pairs(table, text):
         ("both.png,t0.png\n", "no header row with the columns query, reference; it starts 'both.png,t0.png'"),
         ("query,reference,Query\n", "two columns mean 'query'"),
         ("query,reference\n", "no rows"),
+        ('query,reference,note\nboth.png,t0.png,"blurry\na.JPG,t1.png,\n', "line 2: a quote is left open"),
+        ('query;reference;note\nboth.png;t0.png;"\na.JPG;t1.png;"\n', "line 2: a quote is left open"),
         ("", "it is empty"),
         ("query,reference\nZürich.jpg,t0.png\n".encode("cp1252"), "line 2.*CSV UTF-8"),
         ("query,reference\nboth.png,t0.png\n".encode("utf-16"), "CSV UTF-8"),
@@ -109,3 +112,29 @@ def test_a_width_takes_the_decimal_mark_of_its_row(table, row, width_m):
 def test_a_width_that_may_group_thousands_is_refused(table, row, readings):
     with pytest.raises(InputError, match=f"line 2: the width_m .* could be {readings}"):
         read_cameras(table(f"file;lat;lon;width_m\na.JPG;{row}\n"), QUERIES, REFERENCES)
+
+
+def test_a_table_of_both_views_serves_for_one_if_it_lists_all_of_that(table):
+    rows, nothing = "file,lat,lon\nphoto.jpg,9,9\nt0.png,1,2\nt1.png,3,4\n", Collection([], [])
+    assert read_positions(table(rows + "both.png,5,6"), nothing, REFERENCES)[1].tolist() == [[1, 2], [3, 4], [5, 6]]
+    with pytest.raises(InputError, match="no reference image 'bath"):
+        read_positions(table(rows + "bath.png,5,6"), nothing, REFERENCES)
+
+
+def test_units_in_brackets_are_read_and_an_empty_repeat_erases_nothing(table):
+    path = table("file,lat,lon,Yaw (deg),Width (m)\na.JPG,1,2,90,50\na.JPG,1,2,,\n")
+    assert [column[0] for column in read_cameras(path, QUERIES, REFERENCES)] == [90, 50]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("yaw,heading_deg\na.JPG,1,2,10,90", "two columns mean 'heading'"),
+        ("Yaw (rad)\na.JPG,1,2,1.57", "headings in degrees"),
+        ("Width [ft]\na.JPG,1,2,100", "widths in metres"),
+        ("yaw\na.JPG,1,2,10\na.JPG,1,2,20", "line 3: 'a.JPG' has another heading"),
+    ],
+)
+def test_an_unclear_camera_is_refused(table, text, message):
+    with pytest.raises(InputError, match=message):
+        read_cameras(table(f"file,lat,lon,{text}"), QUERIES, REFERENCES)

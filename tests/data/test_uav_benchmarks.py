@@ -79,7 +79,8 @@ def test_gta_tiles_form_a_quadtree(minis):
     references = read(Source(minis["gta"].root)).train.references
 
     def relatives(name, relation):
-        ids = references.tiles.relatives(references.names.index(f"satellite/{name}.png"), relation)
+        tile, others = references.names.index(f"satellite/{name}.png"), np.arange(len(references))
+        ids = others[references.tiles.relation(tile, others) == relation]
         return {references.names[i][10:-4] for i in ids}
 
     assert relatives("5_0_9_26", Relation.PARENT) == {"4_0_4_13"}

@@ -43,7 +43,7 @@ def test_relations_are_those_of_the_boxes(origin, step):
     assert np.array_equal(relation == Relation.PARENT, shared & (up == 1))
     assert np.array_equal(relation == Relation.CHILD, shared & (up == -1))
     assert np.array_equal(tiles.overlapping(a, b), shared)
-    assert not tiles.related(a, b).diagonal().any()
+    assert (relation.diagonal() == Relation.SAME).all()
 
 
 def test_tiles_survive_parquet(tmp_path):

@@ -10,7 +10,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import cvgl_ray
-from cvgl_ray import Index, InputError, Locator
+from cvgl_ray import Index, InputError, Locator, storage
 from cvgl_ray.cli import app
 from cvgl_ray.data.decode import read_image
 from cvgl_ray.data.images import Images
@@ -192,3 +192,23 @@ def test_model_with_a_refiner_answers_plain_images_by_their_centres(references, 
 def test_mistakes_are_input_errors(command, message, photos, index):
     error = CliRunner().invoke(app, command.format(photos=photos, index=index).split()).exception
     assert isinstance(error, InputError) and message in str(error)
+
+
+def test_photos_may_come_from_an_iterator_and_each_is_read_once(index, tmp_path, monkeypatch):
+    paths, reads, read = sorted(make_images(tmp_path, [1, 2, 3, 4]).iterdir()), [], storage.read_bytes
+    locator = Locator(index)
+    monkeypatch.setattr(storage, "read_bytes", lambda path: reads.append(path) or read(path))
+    fixes = list(locator.locate_all(iter(paths)))
+    assert [(fix.file, fix.reference) for fix in fixes] == [(str(path), path.name) for path in paths]
+    assert sorted(path for path in reads if path.endswith(".png")) == list(map(str, paths))
+    assert all(fix.reason.startswith("Not verified") for fix in fixes)
+    with pytest.raises(InputError, match="a path or a NumPy array"):
+        locator.locate(Image.open(paths[0]))
+
+
+def test_pictures_that_are_not_read_are_named(photos, index):
+    (photos / "IMG_1.HEIC").write_bytes(b"heic")
+    assert (
+        "format that is not read: IMG_1.HEIC"
+        in CliRunner().invoke(app, ["locate", str(photos), "--index", index]).output
+    )

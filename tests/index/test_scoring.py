@@ -45,3 +45,7 @@ def test_index_of_a_map_is_scored_with_its_stored_tokens_from_positions_alone(re
     found = scored(tmp_path / "index", **data)
     assert found["metrics"] == pytest.approx(expected["metrics"], rel=1e-3) and "dis@1" in found["metrics"]
     assert found.keys() - expected.keys() == {"index"}
+
+    table.write_text(table.read_text().replace("lat,lon", "lon,lat"))
+    with pytest.raises(InputError, match="not swapped"):
+        scored(tmp_path / "index", **data)

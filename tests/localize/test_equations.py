@@ -9,7 +9,7 @@ from cvgl_ray.localize import losses
 from cvgl_ray.localize.reciprocal import reciprocal_scores
 from cvgl_ray.localize.settings import HEADS, CalibratorLoss, FusionLoss, MatcherLoss, ReciprocalShape
 from cvgl_ray.localize.tokens import select_tokens
-from cvgl_ray.training.losses import overlap_info_nce
+from cvgl_ray.training.losses import info_nce, overlap_smoothing
 from tests.localize import literal
 from tests.localize.scene import QUERIES, Scene
 
@@ -39,7 +39,7 @@ def test_weighted_info_nce_is_eqs_5_to_8():
         for i, row in enumerate(matrix):
             epsilon, log_sum = 1 - 1 / (1 + math.exp(-5 * ious[i])), math.log(sum(map(math.exp, row)))
             one_way.append((1 - epsilon) * (log_sum - row[i]) + epsilon * (log_sum - sum(row) / 5))
-    close(overlap_info_nce(s, ious, 5), np.mean(one_way))
+    close(info_nce(s, overlap_smoothing(ious, 5)), np.mean(one_way))
 
 
 def test_tokens_are_eqs_12_to_15():

@@ -27,7 +27,7 @@ def test_the_papers_models_have_the_published_size(backbone, side, count, length
     sizes = {"query_size": (side, side), "reference_size": (side, side)}
     with torch.device("meta"):
         encoder = Encoder(Architecture(backbone=backbone, head="safa", shared=False, **sizes))
-        features = encoder.backbone("query")(torch.zeros(2, 3, side, side), False)
+        features = encoder.backbone("query")(torch.zeros(2, 3, side, side), False)[0]
         assert encoder.heads["query"](features).shape == (2, length)
     assert parameters(encoder) == count
 

@@ -79,3 +79,24 @@ def test_faulty_file_is_refused(text, message, tmp_path):
     (tmp_path / "r.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         load_recipe(tmp_path / "r.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("extends: steam-small\nstages:\n  self_train:\n    # lr: 1e-4\n", "'self_train' is empty: write null"),
+        ("extends: pplr-street-small\nstages: {cyclegn: null}", "no stage 'cyclegn'. Did you mean 'cyclegan'"),
+        ("extends: steam-small\nstages: {self_trian: {lr: 1e-4}}", "Did you mean 'self_train'"),
+        ("extend: steam-small", "Did you mean 'extends'"),
+        ("extends: steam-small\nseed: 010", "010 is unclear"),
+    ],
+)
+def test_file_that_would_mean_something_else_is_refused(text, message, tmp_path):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_recipe(tmp_path / "mine.yaml")
+
+
+@pytest.mark.parametrize("hundred", ["1e2", "1E+2", "1.0e2", "100"])
+def test_numbers_may_have_any_exponent(hundred):
+    assert tiny_recipe("drone", f"self_train.epochs={hundred}").stages["self_train"].epochs == 100

@@ -258,3 +258,16 @@ def test_compiled_run_matches_an_eager_one(tmp_path, monkeypatch):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # one to embed, one to train
     losses = [[row["loss"] for row in run.history("cold_start")] for run in (eager, compiled)]
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+
+
+def test_run_goes_on_uncompiled_where_compiling_fails(tmp_path, monkeypatch):
+    tried = []
+
+    def without_a_compiler(graph, inputs):
+        tried.append(graph)
+        raise RuntimeError("Failed to find C compiler")
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=without_a_compiler))
+    recipe = tiny_recipe("drone", "self_train=null", "speed.compile=true", "speed.embed_batch=6")
+    assert len(run_here(recipe, example("drone"), tmp_path).history("cold_start")) == 2 and tried

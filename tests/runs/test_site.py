@@ -21,8 +21,8 @@ from cvgl_ray.index.locator import Locator
 from cvgl_ray.recipes.loading import load_recipe
 from cvgl_ray.runs.setup import RunSetup, is_complete
 from cvgl_ray.runtime.display import Display
-from cvgl_ray.training.losses import overlap_info_nce
-from cvgl_ray.training.site import SitePairs, info_nce_among
+from cvgl_ray.training.losses import info_nce, overlap_smoothing
+from cvgl_ray.training.site import SitePairs
 from tests import ground
 from tests.align import scene
 from tests.runs.test_pipeline import Killed, killed_at
@@ -189,8 +189,8 @@ def test_loss_is_the_papers_over_the_negatives_and_blind_to_the_rest():
     logits, ious = torch.randn(4, 4, generator=torch.manual_seed(0)) * 5, torch.tensor([0.4, 0.5, 0.7, 0.9])
     groups = torch.tensor([0, 0, 1, 1])
     negatives = (groups[:, None] == groups) & ~torch.eye(4, dtype=torch.bool)
-    apart = [overlap_info_nce(logits[half, half], ious[half], 5) for half in (slice(2), slice(2, 4))]
-    assert info_nce_among(logits, negatives, torch.sigmoid(5 * ious)).item() == pytest.approx(sum(apart).item() / 2)
+    apart = [info_nce(logits[half, half], overlap_smoothing(ious[half], 5)) for half in (slice(2), slice(2, 4))]
+    assert info_nce(logits, overlap_smoothing(ious, 5), negatives=negatives) == pytest.approx(sum(apart).item() / 2)
 
 
 def test_map_alone_is_trained_on_without_aligning(folder, no_aligning, tmp_path):

@@ -6,7 +6,7 @@ from cvgl_ray.data.example import generate
 from cvgl_ray.runs.pipeline import run_job
 from cvgl_ray.runs.worker import Worker
 from cvgl_ray.runtime import tracking
-from cvgl_ray.runtime.tracking import tracked, tracked_sweep, tracking_uri
+from cvgl_ray.runtime.tracking import RunTracker, following, tracked, tracked_sweep, tracking_uri
 from tests.runs.tiny import open_job, tiny_recipe
 from tests.servers import SECRET, Gate, wait_until
 
@@ -23,7 +23,8 @@ def run_id(folder):
 def test_trials_are_children_of_one_sweep_that_resumes(dataset, tmp_path):
     for trial in ("a", "b"):
         with tracked_sweep(str(tmp_path), {"objective": "agreement"}, pytest.fail) as metrics:
-            with tracked(open_job(tiny_recipe("drone"), dataset, tmp_path / trial).run, pytest.fail, str(tmp_path)):
+            run = open_job(tiny_recipe("drone"), dataset, tmp_path / trial).run
+            with following(RunTracker(run, str(tmp_path)), pytest.fail):
                 pass
             (tmp_path / "best.yaml").write_text(trial)
             metrics["best/recall@1"] = 50
@@ -55,7 +56,7 @@ def test_metrics_missed_in_an_outage_arrive_once_when_mlflow_is_back(dataset, ml
             wait_until(lambda: "self_train/3" in sent())
     logged = mlflow.MlflowClient(mlflow_uri).get_metric_history(run_id(tmp_path), "self_train/loss")
     assert sorted((m.step, m.value) for m in logged) == [(r["epoch"], r["loss"]) for r in job.run.history("self_train")]
-    assert len(said) == 1 and "They are kept" in said[0] and SECRET not in said[0]
+    assert len(said) == 1 and "It is kept" in said[0] and SECRET not in said[0]
 
 
 def test_server_that_stops_answering_does_not_hold_up_ctrl_c(dataset, mlflow_uri, tmp_path, monkeypatch):
@@ -69,3 +70,20 @@ def test_server_that_stops_answering_does_not_hold_up_ctrl_c(dataset, mlflow_uri
             raise KeyboardInterrupt
         assert gate.turned_away == 1  # the first call is still waiting
     assert "Running the command again sends the rest" in said[0]
+
+
+def test_metrics_arrive_though_files_cannot_and_a_deleted_experiment_is_named(dataset, tmp_path, monkeypatch):
+    client, said = mlflow.MlflowClient(tracking_uri()), []
+    (tmp_path / "file").touch()
+    experiment = client.create_experiment(tmp_path.name, str(tmp_path / "file" / "artifacts"))
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", tmp_path.name)
+    job = open_job(tiny_recipe("drone"), dataset, tmp_path / "run")
+    with tracked(job.run, said.append):
+        run_job(Worker(), job)
+    run = client.get_run(run_id(job.run.path))
+    assert run.info.status == "FINISHED" and "did not take everything" in said[-1]
+    assert run.data.metrics["self_train/loss"] == job.run.history("self_train")[-1]["loss"]
+    client.delete_experiment(experiment)
+    with tracked(job.run, said.append):
+        pass
+    assert f"mlflow experiments restore -x {experiment}" in said[-1]

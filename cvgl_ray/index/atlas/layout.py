@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from cvgl_ray.index.blobs import Blob
+from cvgl_ray.index.blobs import Blob, Piece
 
 TILE_PX = 256
 PIXEL_LEVELS = 6
@@ -15,7 +15,7 @@ PIXELS, TILES, FEATURES, SHEETS = "pixels", "tiles", "features", "sheets"
 
 
 @dataclass(frozen=True)
-class Part:
+class Part(Piece):
     """A square of a mosaic."""
 
     key: str
@@ -25,13 +25,6 @@ class Part:
     cells: dict[str, int]
     """By level, how many show ground."""
     files: dict[str, Blob]
-
-    @staticmethod
-    def parse(fields: dict[str, Any]) -> Part:
-        return replace(Part(**fields), files={name: Blob(**blob) for name, blob in fields["files"].items()})
-
-    def is_whole(self, sizes: dict[str, int]) -> bool:
-        return all(blob.is_whole(sizes) for blob in self.files.values())
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -46,7 +45,7 @@ def complete(
             continue
         canvas = _canvas(folder, mosaic, paths)
         wanted = _jobs(canvas, earlier.describer)
-        parts |= {job.key: part for job in wanted if (part := _pending(folder, job.key, sizes))}
+        parts |= {job.key: part for job in wanted if (part := Part.recorded(folder, record_of(job.key), sizes))}
         jobs += [job for job in wanted if job.key not in parts]
         keys.append([job.key for job in wanted])
     parts |= {part.key: part for part in (write(jobs) if jobs else ())}
@@ -64,11 +63,3 @@ def _canvas(folder: str, mosaic: Mosaic, paths: dict[int, str]) -> Canvas:
 def _jobs(canvas: Canvas, describer: Blob) -> list[Job]:
     made_of = formats.digest([describer.path, canvas.mosaic.zoom, [entry.digest for entry in canvas.mosaic.maps]])
     return [Job(formats.digest([made_of, place]), canvas, place) for place in canvas.tiles]
-
-
-def _pending(folder: str, key: str, sizes: dict[str, int]) -> Part | None:
-    if record_of(key) in sizes:
-        with contextlib.suppress(InputError):  # cut short by a power failure
-            part = Part.parse(formats.read_record(storage.join(folder, record_of(key)), "part")["part"])
-            return part if part.is_whole(sizes) else None
-    return None

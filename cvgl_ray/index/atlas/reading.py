@@ -87,7 +87,7 @@ class Atlas:
         if (level, x, y) not in tiles:
             return None
         start, jpeg, png = tiles[level, x, y]
-        data = np.frombuffer(file.read_at(jpeg + png, start), np.uint8)
+        data = np.frombuffer(storage.read_range(self.folder, file, start, jpeg + png), np.uint8)
         colour = cv2.imdecode(data[:jpeg], cv2.IMREAD_COLOR)
         opacity = cv2.imdecode(data[jpeg:], cv2.IMREAD_GRAYSCALE) if png else None
         if colour is None or (png and opacity is None):

@@ -12,7 +12,7 @@ import numpy as np
 from cvgl_ray.data.decode import read_size
 from cvgl_ray.errors import InputError
 from cvgl_ray.index.fixes import Fix
-from cvgl_ray.index.photos import Photo, read_photo
+from cvgl_ray.index.photos import Photo, Shot
 from cvgl_ray.report.thumbnails import jpeg_uri
 from cvgl_ray.report.wording import spaced
 
@@ -82,4 +82,4 @@ def _developed(kept: Print | Photo) -> Print | None:
 def _print(photo: Photo, shape: tuple[int, ...]) -> Print:
     scale = _SIDE_PX / math.sqrt(shape[0] * shape[1])
     size = max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
-    return Print(jpeg_uri(read_photo(photo, size)), size)
+    return Print(jpeg_uri(Shot(photo).resized(size)), size)

@@ -49,8 +49,9 @@ class IntraViewStage(ContrastiveStage):
         second = augment_pair(queries, references, self.schedule.second, batch.draws.fork("second"))
         return torch.stack([first[0], second[0]], 1), torch.stack([first[1], second[1]], 1)
 
-    def loss(self, queries: torch.Tensor, references: torch.Tensor, step: int) -> torch.Tensor:
-        return self.contrast(queries[:, 0] @ queries[:, 1].T) + self.contrast(references[:, 0] @ references[:, 1].T)
+    def loss(self, queries: torch.Tensor, references: torch.Tensor, batch: Batch) -> torch.Tensor:
+        among_references = self.contrast(references[:, 0] @ references[:, 1].T, batch.ids[1])
+        return self.contrast(queries[:, 0] @ queries[:, 1].T) + among_references
 
 
 class GroundFakeStage(ContrastiveStage):
@@ -71,6 +72,6 @@ class GroundFakeStage(ContrastiveStage):
         panoramas, fakes = batch.pixels
         return augment_pair(panoramas, fakes, self.schedule.augment, batch.draws)
 
-    def loss(self, queries: torch.Tensor, references: torch.Tensor, step: int) -> torch.Tensor:
+    def loss(self, queries: torch.Tensor, references: torch.Tensor, batch: Batch) -> torch.Tensor:
         similarities = queries[:, 0] @ references[:, 0].T
-        return self.contrast(similarities, margin_weights(pair_quality(similarities), self.schedule.min_weight))
+        return self.contrast(similarities, weights=margin_weights(pair_quality(similarities), self.schedule.min_weight))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import math
 
+import numpy as np
 import torch
 from torch import nn
 
-from cvgl_ray import collectives
+from cvgl_ray import collectives, hardware
 from cvgl_ray.models.weights import save_encoder
 from cvgl_ray.training.losses import info_nce
 from cvgl_ray.training.settings import Contrastive
@@ -38,21 +39,30 @@ class ContrastiveStage(Stage):
         """The augmented (n, 3, H, W) or (n, copies, 3, H, W) images for the query and the reference branch."""
         raise NotImplementedError
 
-    def loss(self, queries: torch.Tensor, references: torch.Tensor, step: int) -> torch.Tensor:
+    def loss(self, queries: torch.Tensor, references: torch.Tensor, batch: Batch) -> torch.Tensor:
         """Of the global batch's (B, copies, D) descriptors."""
-        return self.contrast(queries[:, 0] @ references[:, 0].T)
+        return self.contrast(queries[:, 0] @ references[:, 0].T, batch.ids[1])
 
     def contrast(
-        self, similarities: torch.Tensor, weights: torch.Tensor | None = None, labelled: torch.Tensor | None = None
+        self,
+        similarities: torch.Tensor,
+        references: np.ndarray | None = None,
+        weights: torch.Tensor | None = None,
+        labelled: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        return info_nce(similarities * self.log_scale.exp(), self.schedule.label_smoothing, weights, labelled)
+        """`references` are the ids of the pairs' references. Tiles that overlap are not each other's negatives."""
+        tiles, negatives = self.context.tiles, None
+        if tiles and references is not None:
+            negatives = hardware.upload(~tiles.overlapping(references[:, None], references), similarities.device)
+        logits = similarities * self.log_scale.exp()
+        return info_nce(logits, self.schedule.label_smoothing, weights, labelled, negatives)
 
     def step(self, batch: Batch) -> dict[str, torch.Tensor]:
         queries, references = (images if images.ndim == 5 else images[:, None] for images in self.images(batch))
         shrunk = batch.size < self.schedule.batches.size  # for want of pairs, to another size each epoch
         with self.context.engine.uncompiled() if shrunk else contextlib.nullcontext():
             loss = self.global_step.backward(
-                queries, references, batch.draws.fork("depth"), batch.size, lambda q, r: self.loss(q, r, batch.step)
+                queries, references, batch.draws.fork("depth"), batch.size, lambda q, r: self.loss(q, r, batch)
             )
         if self.schedule.clip_value:
             nn.utils.clip_grad_value_(self.parameters, self.schedule.clip_value)

@@ -7,7 +7,7 @@ import functools
 import numpy as np
 import torch
 
-from cvgl_ray import collectives
+from cvgl_ray import collectives, hardware
 from cvgl_ray.data.augment.apply import augment, augment_pair
 from cvgl_ray.data.images import Images
 from cvgl_ray.errors import TrainingError
@@ -25,6 +25,7 @@ from cvgl_ray.training.stage import Batch, Context, Epoch, Source
 from cvgl_ray.training.stages.contrastive import ContrastiveStage
 
 _COLLAPSED = 1e-6  # total variance of unit descriptors; scores then differ by little more than rounding
+_PAST_OVERLAPS = 128  # neighbours, among which one lies elsewhere: a coarse tile overlaps over a hundred others
 
 
 class PairsStage(ContrastiveStage):
@@ -64,6 +65,7 @@ class PairsStage(ContrastiveStage):
             context.rng(epoch, "select"),
             context.trusted,
             context.reference_positions_m,
+            context.tiles.overlapping if context.tiles else np.equal,
         )
         selection = select_pairs(settings.selector, current, self.state, settings.anchor_only_epochs)
         if collectives.rank() == 0:
@@ -74,13 +76,13 @@ class PairsStage(ContrastiveStage):
         queries, references = batch.pixels
         return augment_pair(queries, references, self.schedule.augment, batch.draws)
 
-    def loss(self, queries: torch.Tensor, references: torch.Tensor, step: int) -> torch.Tensor:
+    def loss(self, queries: torch.Tensor, references: torch.Tensor, batch: Batch) -> torch.Tensor:
         margins, labelled = (
-            None if column is None else torch.as_tensor(column[self.rows[step]], device=queries.device)
+            None if column is None else hardware.upload(column[self.rows[batch.step]], queries.device)
             for column in (self.selection.margins, self.selection.labelled)
         )
         weights = None if margins is None else margin_weights(margins.float(), self.schedule.min_weight)
-        return self.contrast(queries[:, 0] @ references[:, 0].T, weights, labelled)
+        return self.contrast(queries[:, 0] @ references[:, 0].T, batch.ids[1], weights, labelled)
 
 
 class _Searcher:
@@ -89,6 +91,7 @@ class _Searcher:
     def __init__(self, context: Context, settings: Pairs, epoch: int) -> None:
         self.context, self.settings, self.epoch = context, settings, epoch
         self.nearest: Neighbors | None = None
+        self.least_k = _PAST_OVERLAPS if context.tiles else 0
 
     @functools.cached_property
     def queries(self) -> torch.Tensor:
@@ -103,7 +106,8 @@ class _Searcher:
         return descriptors
 
     def search(self, k: int, k_back: int) -> Neighbors:
-        self.nearest = sharded_neighbors(self.queries, self.references, len(self.context.queries), k, k_back)
+        count = len(self.context.queries)
+        self.nearest = sharded_neighbors(self.queries, self.references, count, max(k, self.least_k), k_back)
         return self.nearest
 
     def search_augmented(self, ids: np.ndarray, draw: int) -> Neighbors:
@@ -111,7 +115,7 @@ class _Searcher:
             return augment(pixels, self.settings.mild, self.context.draws(batch, self.epoch, "mild", draw))
 
         queries = self._embed(self.context.queries, "query", ids, mildly)
-        return sharded_neighbors(queries, self.references, len(ids), 2, 0)
+        return sharded_neighbors(queries, self.references, len(ids), max(2, self.least_k), 0)
 
     def _embed(
         self, images: Images, view: View, ids: np.ndarray | None = None, prepare: Prepare | None = None

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from cvgl_ray import collectives
+from cvgl_ray import collectives, hardware
 from cvgl_ray.localize import losses
 from cvgl_ray.localize.fusion import Support
 from cvgl_ray.localize.matcher import Evidence
@@ -80,10 +80,10 @@ class _Learning(_Growing):
     def batches(self, epoch: int, plan: Epoch, first: int = 0) -> Iterator[Batch]:
         """No pixels are read."""
         for step, rows in enumerate(self.plan_rows[first:], first):
-            yield Batch(step, len(rows), [], self.context.draws(rows, epoch, step))
+            yield Batch(step, [rows], [], self.context.draws(rows, epoch, step))
 
     def step(self, batch: Batch) -> dict[str, torch.Tensor]:
-        everyone = torch.as_tensor(self.plan_rows[batch.step], device=self.refiner.device)
+        everyone = hardware.upload(batch.ids[0], self.refiner.device)
         mine = everyone[collectives.shard(batch.size)]
         totals: losses.Terms = {}
         share = 1 / batch.size if len(mine) else 0.0  # an idle worker runs a stand-in, to have the same gradients

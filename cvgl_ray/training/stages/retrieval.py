@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from cvgl_ray import hardware
 from cvgl_ray.data.augment.apply import augment_pair
 from cvgl_ray.errors import InputError
 from cvgl_ray.pairs.exclusive import exclusive_batches
-from cvgl_ray.training.losses import info_nce, overlap_info_nce
+from cvgl_ray.training.losses import info_nce, overlap_smoothing
 from cvgl_ray.training.settings import Retrieval
-from cvgl_ray.training.site import SitePairs, info_nce_among
+from cvgl_ray.training.site import SitePairs
 from cvgl_ray.training.stage import Batch, Context, Epoch, Source
 from cvgl_ray.training.stages.contrastive import ContrastiveStage
 
@@ -42,15 +43,12 @@ class RetrievalStage(ContrastiveStage):
     def images(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         return augment_pair(batch.pixels[0], batch.pixels[1], self.schedule.augment, batch.draws)
 
-    def loss(self, queries: torch.Tensor, references: torch.Tensor, step: int) -> torch.Tensor:
-        slope, smoothing = self.schedule.overlap_slope, self.schedule.label_smoothing
-        logits = queries[:, 0] @ references[:, 0].T * self.log_scale.exp()
-        ious = torch.as_tensor(self.ious[self.plan_rows[step]]).to(logits)
-        if self.site is None:
-            return info_nce(logits, smoothing) if slope is None else overlap_info_nce(logits, ious, slope)
-        negatives = torch.as_tensor(self.site.negatives(self.plan_rows[step]), device=logits.device)
-        kept = torch.full_like(ious, 1 - smoothing) if slope is None else torch.sigmoid(slope * ious)
-        return info_nce_among(logits, negatives, kept)
+    def loss(self, queries: torch.Tensor, references: torch.Tensor, batch: Batch) -> torch.Tensor:
+        rows, slope, device = self.plan_rows[batch.step], self.schedule.overlap_slope, queries.device
+        ious = hardware.upload(self.ious[rows], device).float()
+        smoothing = self.schedule.label_smoothing if slope is None else overlap_smoothing(ious, slope)
+        negatives = hardware.upload(self.site.negatives(rows), device) if self.site else None
+        return info_nce(queries[:, 0] @ references[:, 0].T * self.log_scale.exp(), smoothing, negatives=negatives)
 
     def _exclusive(self, rng: np.random.Generator) -> list[np.ndarray]:
         settings = self.schedule

@@ -1,0 +1,35 @@
+"""Which of a folder's files are images."""
+
+from __future__ import annotations
+
+import re
+
+from cvgl_ray import storage
+from cvgl_ray.data.wording import count, some
+from cvgl_ray.errors import InputError
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp")
+
+# Pictures that are not read. Unlike notes and sidecar files, they are worth a remark.
+_OTHER_PICTURES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".gif", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def list_names(folder: str) -> list[str]:
+    """The visible files below `folder`, from one listing."""
+    try:
+        names = storage.list_visible(folder)
+    except OSError as error:
+        raise InputError(f"Cannot list {folder}: {error}") from None
+    if odd := [name for name in names if not name.isascii() and re.search("[\udc80-\udcff]", name) and is_image(name)]:
+        raise InputError(f"The name {odd[0]!r} in {folder} is not UTF-8. Rename the file.")
+    return names
+
+
+def unread_pictures(names: list[str]) -> list[str]:
+    """A note, if any of these is a picture in a format that is not read."""
+    others = [name for name in names if name.lower().endswith(_OTHER_PICTURES)]
+    return [f"Passed over {count(len(others), 'picture')} in a format that is not read: {some(others)}"] * bool(others)
