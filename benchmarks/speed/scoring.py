@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from unittest import mock
 
 import numpy as np
 import torch
 
 from benchmarks.neighbors import descriptors
 from benchmarks.speed.bench import Bench, Figure, isolated, peak_bytes, timed
+from cvgl_ray.evaluation import ranks
 from cvgl_ray.evaluation.metrics import retrieval_metrics
 
 CHUNK = 1000
@@ -27,9 +29,9 @@ def scoring_wide(bench: Bench) -> Iterator[Figure]:
 def released_recall(queries: torch.Tensor, references: torch.Tensor) -> dict[str, float]:
     """UCVGL's and Sample4Geo's way: chunked products, the whole matrix on the host, and a loop over the queries."""
     scores = torch.cat([(part @ references.T).cpu() for part in queries.split(CHUNK)])
-    ranks = np.array([int((row > row[query]).sum()) for query, row in enumerate(scores)])
+    ahead = np.array([int((row > row[query]).sum()) for query, row in enumerate(scores)])
     cutoffs = {"recall@1": 1, "recall@5": 5, "recall@10": 10, "recall@1%": max(1, len(references) // 100)}
-    return {name: 100 * float((ranks < cutoff).mean()) for name, cutoff in cutoffs.items()}
+    return {name: 100 * float((ahead < cutoff).mean()) for name, cutoff in cutoffs.items()}
 
 
 def _compare(bench: Bench, width: int, parts: int) -> Iterator[Figure]:
@@ -50,9 +52,13 @@ def _measure(device: torch.device, count: int, width: int, timed_rows: int) -> l
     seconds, metrics = timed(lambda: ours(count))
     work, flops = f"Scoring {count:,} x {count:,} x {width:,}", 2 * count**2 * width
     memory = f"peak {peak_bytes(device) / 1e9:.2f} GB, of which {2 * queries.nbytes / 1e9:.2f} are the descriptors"
-    first = Figure(work, "ours", seconds, flops, f"{recalls(metrics)}; {memory}")
+    figures = [Figure(work, "ours", seconds, flops, f"{recalls(metrics)}; {memory}")]
+    if width <= 1024:  # the wider row would take minutes more
+        with mock.patch.object(ranks, "screening_dtype", return_value=torch.float32):
+            seconds, metrics = timed(lambda: ours(count))
+        figures.append(Figure(work, "ours in float32", seconds, flops, recalls(metrics)))
 
     released_recall(queries[:8], references)
     seconds, metrics = timed(lambda: released_recall(queries[:timed_rows], references))
     remark = f"timed on {timed_rows:,} queries: {recalls(metrics)}, where ours gives {recalls(of_timed_rows)}"
-    return [first, Figure(work, "UCVGL's and Sample4Geo's", seconds * count / timed_rows, flops, remark)]
+    return [*figures, Figure(work, "UCVGL's and Sample4Geo's", seconds * count / timed_rows, flops, remark)]

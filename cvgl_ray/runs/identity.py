@@ -48,7 +48,7 @@ def identity_of(recipe: Recipe, material: Material) -> Identity:
     return {**common, "model": model, "order of stages": list(stages), "stages": stages, **data}
 
 
-def stage_keys(identity: Identity) -> dict[str, str]:
+def stage_keys(identity: Identity, material: Material) -> dict[str, str]:
     """Each stage's key covers its settings and only those inputs that it reads, so that more runs can share it."""
     queries, references = identity["queries"], identity["references"]
     numerics = [identity["seed"], identity["precision"]]
@@ -61,6 +61,8 @@ def stage_keys(identity: Identity) -> dict[str, str]:
             "simulated_views": [numerics, model, references],
             "ground_fake": [numerics, model, queries, fakes],
         }.get(stage["kind"], [numerics, model, queries, references])
+        if material.tiles and stage["kind"] in ("simulated_views", "intra_view", "pairs"):  # they spare overlaps
+            inputs.append(formats.digest(material.tiles.corners.round(7).tobytes()))
         keys[name] = formats.digest([formats.VERSION, name, stage, inputs])
         if stage["kind"] in ("projection", "cyclegan"):
             fakes = keys[name]

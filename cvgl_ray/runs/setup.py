@@ -60,7 +60,7 @@ class RunSetup:
 
     def open(self, run: RunFolder) -> Job:
         """Start the run or check that it is the same one, and give it its first model and any stage made before."""
-        keys = stage_keys(self.identity)
+        keys = stage_keys(self.identity, self.material)
         if run.started:
             headline = f"{run.path} holds a run with another recipe or other data:"
             require_same(run.record()["identity"], self.identity, headline)

@@ -176,7 +176,7 @@ class Sweep:
 
     def _open_run(self, trial: Trial) -> Job | None:
         setup, self._next = self._next or RunSetup(self.recipe_of(trial), self.dataset, lambda note: None), None
-        keys = stage_keys(setup.identity)
+        keys = stage_keys(setup.identity, setup.material)
         for earlier in self.trials.values():
             if earlier.failed_stage in keys.values():
                 raise TrainingError(f"It shares the stage that failed in trial {earlier.number}: {earlier.reason}")

@@ -2,11 +2,10 @@ description: STEAM's Table 3, which adds its parts one by one, for the paper's r
 rows:
   "I: backbone": &first
     model.head: average
-    model.shared: false
     self_train.selector.neighbors: 1
     self_train.selector.repository: false
-  "II: SAFA": {<<: *first, model.head: safa}
-  "III: SSA": {<<: *first, model.head: ssa}
+  "II: SAFA": {<<: *first, model.head: safa, model.shared_head: false}
+  "III: SSA": {<<: *first, model.head: ssa, model.shared_head: false}
   "IV: shared SSA": {self_train.selector.neighbors: 1, self_train.selector.repository: false}
   "V: with BTSM": {self_train.selector.repository: false}
   "VI: with AdPu-U": {self_train.selector.max_age: null}
