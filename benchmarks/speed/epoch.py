@@ -60,9 +60,9 @@ def epoch(bench: Bench) -> Iterator[Figure]:
 
 
 def ray_share(bench: Bench) -> Iterator[Figure]:
-    """With no image cache, so that Ray Data decodes every image, for embedding and for training."""
+    """With no image cache, so that Ray Data decodes every image for the embedding pass."""
     version = importlib.metadata.version("ray")
-    task = _task(bench, bench.sized(cpu=352, gpu=24_576, tiny=8))
+    task = _task(bench, bench.sized(cpu=416, gpu=24_576, tiny=8))
     work = f"An epoch of {task.title}, uncached"
     seconds, remark = isolated(_without_ray, bench.device, task, "auto", 0)
     yield Figure(work, "ours without Ray", seconds, remark=remark)

@@ -6,6 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -40,15 +41,20 @@ def decode_on_threads(paths: list[str], size: Size) -> Iterator[np.ndarray]:
     return ahead(lambda path: read_image(path, size), paths, threads=_THREADS, depth=64)
 
 
+@dataclass(frozen=True)
 class Feed:
-    def __init__(
-        self, device: torch.device, cache: ImageCache | None = None, decoder: Decoder = decode_on_threads
-    ) -> None:
-        self.device, self.cache, self.decoder = device, cache, decoder
+    device: torch.device
+    cache: ImageCache | None = None
+    decoder: Decoder = decode_on_threads
+    step_decoder: Decoder | None = None
+    """For the batches of training steps, if that is another."""
 
     def uncached(self) -> Feed:
         """For images that are read only once."""
-        return Feed(self.device, None, self.decoder)
+        return replace(self, cache=None)
+
+    def for_steps(self) -> Feed:
+        return replace(self, decoder=self.step_decoder or self.decoder)
 
     def stream(self, images: Images, size: Size, batches: Sequence[np.ndarray]) -> Iterator[torch.Tensor]:
         """The (B, H, W, 3) uint8 pixels of each batch of ids. The next batches are loaded while one is in use."""

@@ -28,6 +28,7 @@ class Worker:
     on_this_node: int = 1
     """How many workers share the machine."""
     decoder: Decoder = decode_on_threads
+    step_decoder: Decoder | None = None
     progress: Callable[[str, str, float], None] = lambda task, activity, done: None
     """Told a task's name, what it is doing, and the share of it that is done: 1 only once, at its end."""
 
@@ -51,7 +52,7 @@ class Worker:
         repays = self.device.type == "cuda" and images * height * width >= _PIXELS_WORTH_COMPILING
         engine = Engine(
             load_encoder(model),
-            Feed(self.device, cache, self.decoder),
+            Feed(self.device, cache, self.decoder, self.step_decoder),
             dtype,
             embed_batch=speed.embed_batch,
             compile=repays if speed.compile is None else speed.compile,

@@ -30,6 +30,9 @@ LOOPBACK_ONLY = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 
+# Nobody reads what Ray's log monitor would find ten times a second.
+_NO_LOG_WATCH = {"RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0", "LOG_NAME_UPDATE_INTERVAL_S": "inf"}
+
 _LONGEST_TEMP = 24  # Ray's socket paths add about 80 characters to it, and may have 107 in all
 
 
@@ -81,7 +84,7 @@ def _start_local() -> None:
     parent = tempfile.gettempdir()
     folder = Path(tempfile.mkdtemp(prefix="cvgl", dir=parent if len(parent) + 13 <= _LONGEST_TEMP else "/tmp"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    with _environment(private_home(folder)):
+    with _environment(private_home(folder) | _NO_LOG_WATCH):
         ray.init(
             "local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False, _temp_dir=str(folder)
         )

@@ -142,7 +142,9 @@ def _work(config: dict[str, Any]) -> Any:
         few = crowded or len(paths) <= _FEW_IMAGES
         return decode_on_threads(paths, size) if few else decode_on_cluster(paths, size, tasks=tasks)
 
-    worker = Worker(device, context.get_local_world_size(), decode)
+    # A pass that is drawn out over an epoch's steps costs more than it brings, unless it reaches nodes with no worker.
+    spare_nodes = len(node_cpus()) > len(set(collectives.gather_objects(ray.get_runtime_context().get_node_id())))
+    worker = Worker(device, context.get_local_world_size(), decode, decode if spare_nodes else decode_on_threads)
     if collectives.rank() == 0:
         poster = Poster(config["board"])
         logging.getLogger("cvgl_ray").addHandler(poster)
