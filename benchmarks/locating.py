@@ -84,6 +84,7 @@ class Tasks:
         for name, crs in _CRS.items():
             yield f"formats: {name}", lambda a=(name, crs): (self._saved_as(*a), self.photos()[::3])
         yield "brighton: with its tags", self._brighton
+        yield "tags: Fengyuan", lambda: (self.locator("fengyuan", [self.map]), flights.fengyuan(self.map.parent))
         yield "sift: SIFT with RANSAC", lambda: (SiftLocator(str(self.map)).locate, self.photos())
         for tilt in (0, 10, 20, 30, 40, 50):
             views = self.brig, self.out / "photos" / f"tilt-{tilt}", tilt, 25
@@ -109,7 +110,9 @@ def measure(locate: Callable[[Path], Fix], shots: Sequence[Shot]) -> list[dict]:
         seconds, position = time.perf_counter() - started, (fix.lat, fix.lon) if fix.status == "fix" else None
         error_m = position and float(distance_m(np.array(position), np.array(shot.position)))
         fields = {"position": position, "error_m": error_m, "radius_m": fix.radius_m, "evidence": fix.evidence}
-        records.append(fields | {"seconds": seconds, "reason": fix.reason})
+        aircraft = fix.gps and fix.alignment and fix.alignment.aircraft
+        aircraft_m = aircraft and float(distance_m(np.array(aircraft), np.array(fix.gps)))
+        records.append(fields | {"seconds": seconds, "reason": fix.reason, "aircraft_m": aircraft_m})
     return records
 
 
@@ -149,6 +152,9 @@ def main() -> None:
     for group in (("dates",), ("fengyuan", "large", "dates"), ("absent",)):
         if records := [record for name in results if name.startswith(group) for record in results[name]]:
             print(summary(f"All of {', '.join(group)}", records))
+    for name, records in results.items():
+        if offsets_m := [record["aircraft_m"] for record in records if record["aircraft_m"]]:
+            print(f"{name}: the aircraft lies a median of {np.median(offsets_m):.1f} m from its GPS tag.")
     formats = [
         [record["position"] or (np.nan,) * 2 for record in results[name]] for name in results if "formats" in name
     ]
