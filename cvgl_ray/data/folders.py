@@ -165,6 +165,8 @@ def _collect_references(folders: Sequence[str], tiling: TilingOptions, paired: b
 
     if without := [at for at in folders if not any(f"{path}/".startswith(f"{at}/") for path in found)]:
         raise InputError(f"There is no map at {without[0]}. --references takes maps or plain images, not both.")
+    sheets = {file for source in found.values() for file in source.raster.files if file != source.path}  # of a VRT
+    names = {path: name for path, name in names.items() if path in files or path not in sheets}
     tiles, notes = maps.cut_maps({name: found[path] for path, name in _distinct(names, folders).items()}, options)
     used = {file for source in found.values() for file in source.raster.files}
     pyramids = tuple(f"{path}/" for path in found if path not in used)

@@ -57,8 +57,7 @@ def find_maps(folder: str, names: Sequence[str]) -> tuple[dict[str, Map], dict[s
     try_each([*likely, *possible[:: len(possible) // _PROBES + 1]])
     if maps:
         try_each([name for name in possible if name not in maps and name not in faults])
-    sheets = {file for source in maps.values() for file in source.raster.files if file != source.path}  # of a VRT
-    return {name: maps[name] for name in sorted(maps) if maps[name].path not in sheets}, faults
+    return dict(sorted(maps.items())), faults
 
 
 def placed_map(path: str) -> Map:

@@ -125,7 +125,7 @@ def read_cameras(path: str, queries: Collection, references: Collection) -> tupl
         if view == 0:
             _require_one_reading(where, width, decimal_mark="," if "," in lat + lon else ".")
             camera = _number(where, heading, "heading_deg", -360, 360), _number(where, width, "width_m", 1, 1e5)
-            if (np.abs(cameras[image] - camera) > 0).any():
+            if (np.abs(cameras[image] - camera) % (360, np.inf) > 0).any():
                 raise InputError(f"{where}: {name!r} has another heading or width on an earlier line. Keep one.")
             cameras[image] = np.fmax(cameras[image], camera)
 
@@ -202,7 +202,9 @@ def _require_clear(where: str, header: list[str], columns: tuple[str, ...]) -> N
 def _require_closed_quotes(where: str, cells: list[str], delimiter: str) -> None:
     """A note may span lines. A lone quote, such as a ditto mark, would make a note of the rows below it."""
     for later in (line for cell in cells for line in cell.splitlines()[1:]):
-        if delimiter in later and any(is_image(part.strip()) for part in later.split(delimiter)):
+        if later.count(delimiter) >= len(cells) - 1 > 0 and any(
+            is_image(part.strip()) for part in later.split(delimiter)
+        ):
             raise InputError(f"{where}: a quote is left open, and would swallow the row {later[:200]!r}. Remove it.")
 
 
@@ -235,9 +237,11 @@ def _find_header(path: str, text: str, columns: tuple[str, ...]) -> tuple[str, i
 
 
 def _column(cell: str) -> str:
-    name = re.sub(r"[(\[](m|ft|rad)(ians)?[)\]]", r"\1", cell.casefold())  # other units in brackets are dropped
-    name = re.sub(r"\(.*\)|\[.*\]|[\s_#*:.°\'\"-]", "", name)
-    return _SYNONYMS.get(name, name)
+    name = re.sub(r"\(.*\)|\[.*\]|[\s_#*:.°\'\"-]", "", cell.casefold())
+    name = _SYNONYMS.get(name, name)
+    if name in ("heading", "width", "widthm") and (unit := re.search(r"[(\[](m|ft|rad)(ians)?[)\]]", cell.casefold())):
+        name = name.removesuffix("m") + unit[1]
+    return name
 
 
 def _degrees(where: str, text: str, what: str, limit: int, hemispheres: str) -> float:

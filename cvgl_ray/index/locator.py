@@ -47,8 +47,10 @@ class Locator:
     ) -> None:
         if top < 1:
             raise InputError(f"--top {top}: at least one reference is needed.")
-        device = torch.device(device or hardware.default_device())
-        self.index = index if isinstance(index, Index) else Index(index, device=device)
+        asked, device = device, torch.device(device or hardware.default_device())
+        if not isinstance(index, Index):
+            index = Index(index, device=device)
+        self.index = Index(index.folder, index.manifest, device) if asked and index.device != device else index
         layout, trained = self.index.manifest.atlas, is_trained(self.index.model)
         if layout and not align and not trained:
             raise InputError(f"--no-align: {self.index.folder} has no trained model, so it can only align.")

@@ -85,6 +85,12 @@ class Shot:
         image = Image.fromarray(_checked(self.photo)).convert("RGB")
         return np.asarray(image.resize(size[::-1], Image.Resampling.BICUBIC, reducing_gap=3.0))
 
+    def last_look(self, size: Size) -> np.ndarray:
+        """`resized`, after which only the tags are kept, as a batch of whole files could fill the memory."""
+        pixels, _ = self.resized(size), self.tags
+        self._read.cache_clear()
+        return pixels
+
     @functools.cached_property
     def _path(self) -> str:
         return resolve(self.name, "A photo's path") or ""

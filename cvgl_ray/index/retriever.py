@@ -35,7 +35,7 @@ class Retriever:
         left = iter(shots)
         while some := list(itertools.islice(left, _PHOTOS_AT_ONCE)):
             remote = any(storage.is_s3(shot.name) for shot in some)
-            found = attempt_each(Shot.resized, some, self.index.model.architecture.query_size, remote=remote)
+            found = attempt_each(Shot.last_look, some, self.index.model.architecture.query_size, remote=remote)
             usable = {i: p for i, p in enumerate(found) if isinstance(p, np.ndarray) and detail(p) >= LEAST_DETAIL}
             answers = dict(zip(usable, self._answers(list(usable.values())) if usable else (), strict=True))
             for i, shot in enumerate(some):

@@ -28,7 +28,7 @@ class Mutual(MarginGated):
         return self
 
     def select(self, current: Round, state: State) -> Selection:
-        found = current.search(2, 1)
+        found = current.search(current.margin_depth, 1)
         matched = soft_matches(found)
         pairs = self.gate(matched, retrieval_margins(found, current), current)
         funnel = {"mutual": matched, "margin_gate": pairs}

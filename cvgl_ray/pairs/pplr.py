@@ -58,7 +58,7 @@ class Pplr(MarginGated):
 
     def select(self, current: Round, state: State) -> Selection:
         # The margin needs a runner-up even when k is 1.
-        found = current.search(max(self.neighbors, 2), 1)
+        found = current.search(max(self.neighbors, current.margin_depth), 1)
         margins = retrieval_margins(found, current)
         progress = current.epoch / (self.ease_share * current.epochs)
         keep = power_ease(self.keep_start, self.keep_middle, self.keep_end, progress)

@@ -27,7 +27,7 @@ class Round:
     search: Callable[[int, int], Neighbors]
     """`search(k, k_back)`: neighbours of all queries and references under the current model."""
     search_augmented: Callable[[np.ndarray, int], Neighbors]
-    """`search_augmented(query_ids, draw)`: the top 2 references of mildly augmented copies of those queries."""
+    """`search_augmented(query_ids, draw)`: the top `margin_depth` references of those queries, mildly augmented."""
     rng: np.random.Generator
     """Keyed by seed, stage and epoch: the same on every worker and after a restart."""
     trusted: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
@@ -35,7 +35,9 @@ class Round:
     reference_positions_m: np.ndarray | None = None
     """(R, 2 or 3) Cartesian metres, given only along with trusted pairs, and only if the data has positions."""
     overlapping: Callable[[np.ndarray, np.ndarray], np.ndarray] = np.equal
-    """Whether references, by ids that broadcast, show the same ground. Among tiles, searches go deeper than asked."""
+    """Whether references, by ids that broadcast, show the same ground."""
+    margin_depth: int = 2
+    """How many of a query's best references to search for one of other ground than the first."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,7 +22,8 @@ class Steam(MarginGated):
     """M_e (AdPu-R): forget a query after this many epochs in a row without a match. If null, never."""
 
     def select(self, current: Round, state: State) -> Selection:
-        found = current.search(2, self.neighbors or max(3, math.ceil(current.query_count / current.reference_count)))
+        k_back = self.neighbors or max(3, math.ceil(current.query_count / current.reference_count))
+        found = current.search(current.margin_depth, k_back)
         matched = soft_matches(found)
         pairs = self.gate(matched, retrieval_margins(found, current), current)
         funnel = {"soft_match": matched, "margin_gate": pairs}

@@ -64,6 +64,7 @@ class RunSetup:
         if run.started:
             headline = f"{run.path} holds a run with another recipe or other data:"
             require_same(run.record()["identity"], self.identity, headline)
+            keys = run.record()["keys"]  # those that its finished stages were made under
         elif storage.list_visible(run.path):
             raise InputError(f"{run.path} has files in it and is not a run. Give --out a new or empty folder.")
         encoder = None if run.finished(INITIAL) else self._initial_encoder()

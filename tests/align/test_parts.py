@@ -27,7 +27,8 @@ def test_coarse_scores_equal_a_convolution(monkeypatch, bytes_are_fast):
     sheet, weights = rng.integers(-127, 127, (12, 15, 8), np.int8), rng.normal(size=(5, 7, 7, 8)).astype(np.float32)
     rows = (np.arange(3, 9)[:, None] * 15 + np.arange(3, 12)).ravel()
     cells = Cells(sheet.reshape(-1, 8), rows, np.full(len(rows), 15), np.zeros((len(rows), 2)))
-    ((_, scores),) = coarse._scores(torch.from_numpy(weights).flatten(1), cells, np.arange(len(rows)))
+    templates = coarse.Templates(torch.from_numpy(weights).flatten(1), np.zeros(5), np.ones(5))
+    ((_, scores),) = coarse._scores(templates, cells, np.arange(len(rows)))
     expected = np.einsum("yxcij,pijc->yxp", np.lib.stride_tricks.sliding_window_view(sheet, (7, 7), (0, 1)), weights)
     assert scores == pytest.approx(expected.reshape(-1, 5), abs=0.04 * float(expected.std()))
 

@@ -151,6 +151,16 @@ def test_a_vrt_stands_for_the_sheets_beside_it_and_a_geopackage_is_found(tmp_pat
     assert len(dataset.notes) == 1
 
 
+def test_crops_keep_their_positions_beside_a_vrt(tmp_path):
+    (tmp_path / "crops").mkdir()
+    converted(tmp_path / "crops", "all.vrt", driver="VRT")
+    (tmp_path / "photos").mkdir()
+    Image.new("RGB", (8, 8)).save(tmp_path / "photos/a.png")
+    (tmp_path / "pairs.csv").write_text("query,reference\na.png,plain.tif")
+    crops = tiles_of(tmp_path / "crops", queries=tmp_path / "photos", pairs=tmp_path / "pairs.csv")
+    np.testing.assert_allclose(ground.metres(crops.positions), [[0, 0]], atol=0.05)
+
+
 def test_empty_tiles_and_a_zoom_cut_short_are_named(tmp_path):
     folder = ground.write_xyz(tmp_path)
     first, second, *_ = sorted(folder.glob("17/*/*.png"))

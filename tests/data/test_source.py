@@ -91,7 +91,7 @@ def test_given_tells_whether_any_data_was_named():
         ({"queries": "references/t0.TIF"}, "is a single file"),
         ({"references": "tiles"}, r"no folder .*tiles \(--references\)"),
         ({"references": "notes"}, "no JPEG.*holds only a.txt"),
-        ({"queries": ".", "references": "references"}, "lies inside the other"),
+        ({"queries": ".", "references": "references"}, "lies inside, the other"),
         ({"data": "pairs.csv"}, "is a file"),
         ({"data": "queries"}, "not a layout that is known; it has the folders день 2"),
         ({"data": "absent"}, r"no folder .*absent \(--data\)"),

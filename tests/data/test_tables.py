@@ -29,7 +29,7 @@ def table(tmp_path):
         'query,reference\nday 1/a.JPG,t1.png\n"Zürich, 東.jpg",t0.png',
         "\ufeffQuery;Reference\r\nday 1\\a.JPG;t1.png\r\n;\r\n\r\nZürich, 東.jpg;t0.png\r\n",
         "Flight 3, pairs\t\t\n\nREFERENCE \tnote\t query\nt0.png\t\tZürich, 東.jpg\nt1.png\tok\t./day\xa01/a.JPG\n",
-        'query,reference,note\na.JPG,t1.png,"two lines,\nand, commas"\n"Zürich, 東.jpg",t0.png',
+        'query,reference,note\na.JPG,t1.png,"two lines,\nsee also, a.JPG"\n"Zürich, 東.jpg",t0.png',
         'sep=;\rquery;reference\r"day 1/a.jpg"; t1.png;;\rquery;reference\rZürich, 東.jpg;t0.png\ra.JPG;t1.png\r',
         "query;reference\nqueries/day 1/a.JPG;/data/references/t1.png\n# checked\nZürich, 東.jpg;references/t0.png\n",
     ],
@@ -121,8 +121,9 @@ def test_a_table_of_both_views_serves_for_one_if_it_lists_all_of_that(table):
         read_positions(table(rows + "bath.png,5,6"), nothing, REFERENCES)
 
 
-def test_units_in_brackets_are_read_and_an_empty_repeat_erases_nothing(table):
-    path = table("file,lat,lon,Yaw (deg),Width (m)\na.JPG,1,2,90,50\na.JPG,1,2,,\n")
+@pytest.mark.parametrize("width", ["Width (m)", "width_m [m]"])
+def test_units_in_brackets_are_read_and_an_empty_repeat_erases_nothing(table, width):
+    path = table(f"file,lat,lon,Yaw (deg),{width}\na.JPG,1,2,90,50\na.JPG,1,2,,\n")
     assert [column[0] for column in read_cameras(path, QUERIES, REFERENCES)] == [90, 50]
 
 

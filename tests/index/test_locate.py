@@ -61,7 +61,8 @@ def test_command_writes_a_row_a_photo_and_starts_no_cluster(photos, index, tmp_p
     assert done.exit_code == 0 and "2 fix, 1 no_fix, 1 error" in done.stdout
     plain, awkward, blank, cut = rows_of(tmp_path / "fixes.csv")
     assert list(plain)[:9] == COLUMNS
-    assert [plain[name] for name in COLUMNS] == ["0003.png", "fix", "47.003", "8.0", "", "", "", "0003.png", ""]
+    assert [plain[name] for name in COLUMNS[:8]] == ["0003.png", "fix", "47.003", "8.0", "", "", "", "0003.png"]
+    assert "47.003000, 8.000000" in done.stdout and done.stdout.count(plain["reason"]) == 1
     assert float(plain["score_1"]) == pytest.approx(1, abs=1e-5) and plain["score_4"] >= plain["score_5"]
     assert float(plain["lat_2"] or 47.009) == pytest.approx(47 + int(plain["reference_2"][:4]) / 1000)
     assert (awkward["file"], awkward["lat"]) == (f"'{AWKWARD}", "47.007")

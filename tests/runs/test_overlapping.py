@@ -22,10 +22,7 @@ SCORES = np.array([[0.9, 0.89, 0.3, 0.2, 0.1], [0.1, 0.2, 0.79, 0.3, 0.8]], np.f
 @pytest.mark.parametrize("selector", [Mutual(), Steam(), Pplr(keep_start=1, keep_middle=1, retain_start=1)])
 def test_runner_up_is_the_best_tile_of_other_ground(selector):
     swapped = SCORES[:, [1, 0, 2, 3, 4]]  # augmentation makes the neighbour win
-    deep = {
-        "search": lambda k, k_back: brute_force(SCORES, 5, k_back),
-        "search_augmented": lambda ids, draw: brute_force(swapped[ids], 5, 0),
-    }
+    deep = {"search_augmented": lambda ids, draw: brute_force(swapped[ids], 5, 0), "margin_depth": 5}
     assert not len(selector.select(make_round(SCORES, **deep), {}))
     chosen = selector.select(make_round(SCORES, **deep, overlapping=lambda a, b: abs(a - b) <= 1), {})
     assert (chosen.queries.tolist(), chosen.references.tolist()) == ([0], [0])

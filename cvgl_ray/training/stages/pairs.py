@@ -66,6 +66,7 @@ class PairsStage(ContrastiveStage):
             context.trusted,
             context.reference_positions_m,
             context.tiles.overlapping if context.tiles else np.equal,
+            searcher.margin_depth,
         )
         selection = select_pairs(settings.selector, current, self.state, settings.anchor_only_epochs)
         if collectives.rank() == 0:
@@ -82,7 +83,8 @@ class PairsStage(ContrastiveStage):
             for column in (self.selection.margins, self.selection.labelled)
         )
         weights = None if margins is None else margin_weights(margins.float(), self.schedule.min_weight)
-        return self.contrast(queries[:, 0] @ references[:, 0].T, batch.ids[1], weights, labelled)
+        spared = None if self.schedule.selector.supervised else batch.ids[1]  # true pairs can tell tiles apart
+        return self.contrast(queries[:, 0] @ references[:, 0].T, spared, weights, labelled)
 
 
 class _Searcher:
@@ -91,7 +93,7 @@ class _Searcher:
     def __init__(self, context: Context, settings: Pairs, epoch: int) -> None:
         self.context, self.settings, self.epoch = context, settings, epoch
         self.nearest: Neighbors | None = None
-        self.least_k = _PAST_OVERLAPS if context.tiles else 0
+        self.margin_depth = _PAST_OVERLAPS if context.tiles else 2
 
     @functools.cached_property
     def queries(self) -> torch.Tensor:
@@ -106,8 +108,7 @@ class _Searcher:
         return descriptors
 
     def search(self, k: int, k_back: int) -> Neighbors:
-        count = len(self.context.queries)
-        self.nearest = sharded_neighbors(self.queries, self.references, count, max(k, self.least_k), k_back)
+        self.nearest = sharded_neighbors(self.queries, self.references, len(self.context.queries), k, k_back)
         return self.nearest
 
     def search_augmented(self, ids: np.ndarray, draw: int) -> Neighbors:
@@ -115,7 +116,7 @@ class _Searcher:
             return augment(pixels, self.settings.mild, self.context.draws(batch, self.epoch, "mild", draw))
 
         queries = self._embed(self.context.queries, "query", ids, mildly)
-        return sharded_neighbors(queries, self.references, len(ids), max(2, self.least_k), 0)
+        return sharded_neighbors(queries, self.references, len(ids), self.margin_depth, 0)
 
     def _embed(
         self, images: Images, view: View, ids: np.ndarray | None = None, prepare: Prepare | None = None
