@@ -119,8 +119,10 @@ def _encode_plainly(
 def _plain(
     device: torch.device, model: StoredModel, count: int, shortlist: int, dtype: torch.dtype
 ) -> tuple[float, Refined]:
+    torch.backends.mha.set_fastpath_enabled(device.type == "cuda")  # on a CPU, torch's fused layer is the slower
     return timed(_plain_locator(device, model, count, shortlist, dtype), _REPEATS)
 
 
 def _flops(device: torch.device, model: StoredModel, count: int, shortlist: int) -> int:
+    torch.backends.mha.set_fastpath_enabled(False)  # the counter cannot see into it
     return flops_of(_plain_locator(device, model, count, shortlist, torch.float32))
