@@ -85,7 +85,8 @@ def train(
                     title = f"Training {job.recipe.name} on {len(queries):,} queries and {len(references):,} references"
                     needs = [run.file("run.json"), *queries.paths[:1], references.paths[0]]
                     try:
-                        _on_cluster(functools.partial(run_job, job=job), title, workers, needs, display)
+                        work = functools.partial(run_job, job=job)
+                        _on_cluster(work, title, workers, needs, display, job.recipe.step_pixels)
                     finally:
                         reuse.offer(run, job.keys)
                 publish_model(job)
@@ -186,11 +187,13 @@ def recipe_and_data(
     return recipe, dataset
 
 
-def _on_cluster(work: Callable[[Any], T], title: str, workers: int | None, needs: list[str], display: Display) -> T:
+def _on_cluster(
+    work: Callable[[Any], T], title: str, workers: int | None, needs: list[str], display: Display, step_pixels: int = 0
+) -> T:
     cluster.connect()
     from cvgl_ray.runtime.team import choose_team  # only now, as Ray reads its settings on import
     from cvgl_ray.runtime.workers import run_on_workers
 
     team = choose_team(workers)
     display.say(f"{title} with {team}")
-    return run_on_workers(work, team, needs, display.progress)
+    return run_on_workers(work, team, needs, display.progress, step_pixels)

@@ -160,7 +160,8 @@ def _on_ray(on_gpu: bool, task: Task) -> tuple[float, str]:
     from cvgl_ray.runtime.workers import run_on_workers
 
     work = functools.partial(_ours, task=task, precision="auto", cache_gb=0, driver=os.getpid())
+    pixels = task.settings.batches.size * int(np.prod(task.model.architecture.query_size))
     try:
-        return run_on_workers(work, Team(1, on_gpu), [], lambda *event: None)
+        return run_on_workers(work, Team(1, on_gpu), [], lambda *event: None, pixels)
     finally:
         ray.shutdown()  # a pool's process runs no exit handlers

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any, Self
 
@@ -45,6 +46,12 @@ class Recipe(Settings):
     def encoder_stages(self) -> list[str]:
         """Those that leave a model: they train the encoder, or add to its refiner."""
         return [name for name, stage in self.stages.items() if isinstance(stage, Contrastive | Refining)]
+
+    @property
+    def step_pixels(self) -> int:
+        """Of one view, in the encoder's largest batch."""
+        batches = [stage.batches.size for stage in self.stages.values() if isinstance(stage, Contrastive)]
+        return max(batches, default=0) * max(map(math.prod, (self.model.query_size, self.model.reference_size)))
 
     @property
     def needs_footprints(self) -> bool:

@@ -38,6 +38,7 @@ T = TypeVar("T")
 Progress = Callable[[str, str, float], None]
 
 _FEW_IMAGES = 256  # decoded by the worker itself, sooner than a Ray Data pass would start
+_LARGE_STEP_PIXELS = 1_400_000  # from which ConvNeXt-Tiny has tensors of 64 MB
 _PAUSE_S = 60  # to finish a step and write a checkpoint
 # A dead process or node, or what that makes a collective or CUDA raise on the others.
 _LOSS = RayTrainError | ray.exceptions.RayError | RuntimeError | ConnectionError
@@ -45,10 +46,13 @@ _LOSS = RayTrainError | ray.exceptions.RayError | RuntimeError | ConnectionError
 _log = logging.getLogger(__name__)
 
 
-def run_on_workers(work: Callable[[Worker], T], team: Team, needs: list[str], progress: Progress) -> T:
+def run_on_workers(
+    work: Callable[[Worker], T], team: Team, needs: list[str], progress: Progress, step_pixels: int = 0
+) -> T:
     """Rank 0's result. `needs` are files that every node must be able to see.
 
     `work` is run again, maybe by another number of workers, after a loss and when the team can grow.
+    `step_pixels` are those of one view of a training batch.
     """
     recovery, furthest = Recovery(team, needs), dict[str, float]()
 
@@ -60,7 +64,7 @@ def run_on_workers(work: Callable[[Worker], T], team: Team, needs: list[str], pr
 
     while True:
         try:
-            return _attempt({"work": ray.put(work), "needs": needs}, recovery, note)
+            return _attempt({"work": ray.put(work), "needs": needs, "step_pixels": step_pixels}, recovery, note)
         except ray.train.TrainingFailedError as error:
             causes = _causes_of(error)
             if any(isinstance(cause, Paused) for cause in causes):
@@ -106,6 +110,9 @@ def _attempt(config: dict[str, Any], recovery: Recovery, progress: Progress) -> 
 
 def _trainer(config: dict[str, Any], team: Team, scratch: str) -> Any:
     os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # it would hold a restart until the node is gone
+    # The work runs on a second thread, whose own heap maps and faults in each tensor of over 64 MB anew. With one heap
+    # those are reused, but threads that make many small tensors queue for it.
+    one_heap = not team.on_gpus and config["step_pixels"] / team.workers >= _LARGE_STEP_PIXELS
     return TorchTrainer(
         _work,
         train_loop_config=config,
@@ -119,8 +126,7 @@ def _trainer(config: dict[str, Any], team: Team, scratch: str) -> Any:
         run_config=ray.train.RunConfig(
             name=f"cvgl-{uuid.uuid4().hex[:8]}",
             storage_path=scratch,  # checkpoints are ours, not Ray's
-            # The work runs on a second thread, whose own heap would map and fault in each large tensor anew.
-            worker_runtime_env={"env_vars": {"MALLOC_ARENA_MAX": "1"}},
+            worker_runtime_env={"env_vars": {"MALLOC_ARENA_MAX": "1"}} if one_heap else None,
             failure_config=ray.train.FailureConfig(  # type: ignore[call-arg]
                 controller_failure_limit=0, max_preemption_failures=0
             ),
