@@ -60,13 +60,15 @@ class RunSetup:
 
     def open(self, run: RunFolder) -> Job:
         """Start the run or check that it is the same one, and give it its first model and any stage made before."""
-        keys = stage_keys(self.identity, self.material)
         if run.started:
             headline = f"{run.path} holds a run with another recipe or other data:"
-            require_same(run.record()["identity"], self.identity, headline)
-            keys = run.record()["keys"]  # those that its finished stages were made under
+            record = run.record()
+            require_same(record["identity"], self.identity, headline)
+            keys = record["keys"]  # those that its finished stages were made under
         elif storage.list_visible(run.path):
             raise InputError(f"{run.path} has files in it and is not a run. Give --out a new or empty folder.")
+        else:
+            keys = stage_keys(self.identity, self.material)
         encoder = None if run.finished(INITIAL) else self._initial_encoder()
         self._describe(run, keys)
         if encoder is not None:

@@ -194,26 +194,28 @@ class RunTracker(_Tracker):
     def __init__(self, run: RunFolder, parent: str | None = None) -> None:
         super().__init__(run.path, parent)
         self.run, self.truth = run, Truth.of(run)
+        self.files: dict[str, tuple[str, str]] = {}
+        """The selections and scores that `_send_news` came upon: each one's path, and its folder in MLflow."""
 
     def _send_news(self, finished: bool) -> None:
         self._once("recipe", self._send_recipe)
-        for stage in self.run.recipe().stages:
+        for stage, settings in self.run.recipe().stages.items():
             for row in self.run.history(stage):
                 self._once(f"{stage}/{row['epoch']}", self._send_epoch, stage, row)
+                if isinstance(settings, Pairs):
+                    path = selections.path_of(self.run.stage(stage), row["epoch"])
+                    self.files[f"selections/{stage}/{row['epoch']}"] = path, f"selections/{stage}"
         for step, (stage, score) in enumerate(self.run.scores().items()):
             self._once(f"{stage}/{score['test']}", self._send_score, step, score)
+            self.files[f"scores/{stage}/{score['test']}"] = self.run.score_file(stage), "scores"
 
     def _send_files(self, finished: bool) -> None:
         run = self.run
         self._once("recipe.yaml", self._send_file, run.file("recipe.yaml"), None)
         for name in ("queries.parquet", "references.parquet"):  # the names behind the ids in the selections
             self._once(name, self._send_file, run.file("data", "train", name), "selections")
-        for stage, settings in run.recipe().stages.items():
-            for epoch in range(1, 1 + len(run.history(stage))) if isinstance(settings, Pairs) else ():
-                path = selections.path_of(run.stage(stage), epoch)
-                self._once(f"selections/{stage}/{epoch}", self._send_file, path, f"selections/{stage}")
-        for stage, score in run.scores().items():
-            self._once(f"scores/{stage}/{score['test']}", self._send_file, run.score_file(stage), "scores")
+        for item, (path, folder) in self.files.items():
+            self._once(item, self._send_file, path, folder)
         if finished and storage.exists(self.run.file("model", stored.RECORD)):  # a trial stopped early has none
             for name in (stored.WEIGHTS, stored.RECORD):
                 self._once(name, self._send_file, self.run.file("model", name), "model")
